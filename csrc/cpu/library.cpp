@@ -1,0 +1,91 @@
+// The C interface that engine/native.py loads, and the threads behind it.
+#include <atomic>
+#include <cfenv>
+#include <new>
+
+#include "cpu/sampler.h"
+
+namespace tokenrace {
+namespace {
+
+// Below this many logits, waking a second thread costs more than it saves.
+constexpr int64_t kLogitsPerThread = 32768;
+
+// The caller may flush subnormals to zero, which would merge a threshold with its neighbour.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    std::fegetenv(&callers_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatMode() { std::fesetenv(&callers_); }
+
+ private:
+  std::fenv_t callers_;
+};
+
+template <class Element>
+bool sample_rows(const SampleCall& call, int32_t threads) {
+  std::atomic<int64_t> next_row{0};
+  std::atomic<bool> had_memory{true};
+  const auto work = [&] {
+    const DefaultFloatMode mode;
+    try {
+      Sampler<Element> sampler(call);
+      for (int64_t row; (row = next_row++) < call.rows;) sampler.sample(row);
+    } catch (const std::bad_alloc&) {
+      had_memory = false;
+    }
+  };
+  const int64_t useful = std::min(call.rows, call.rows * call.vocab_size / kLogitsPerThread);
+  if (threads > 1 && useful > 1) {
+#ifdef _OPENMP
+    // The whole team, even for few rows: OpenMP would end the spare threads of torch's pool.
+#pragma omp parallel num_threads(threads)
+#endif
+    work();
+  } else {
+    work();
+  }
+  return had_memory;
+}
+
+}  // namespace
+}  // namespace tokenrace
+
+#define TOKENRACE_EXPORT extern "C" __attribute__((visibility("default")))
+
+// Returns 0 if memory ran out. The rows that it did not reach keep their status.
+TOKENRACE_EXPORT int32_t tokenrace_sample(const tokenrace::SampleCall* call, int32_t threads) {
+  using namespace tokenrace;
+  if (call->dtype == kFloat16) return sample_rows<Float16>(*call, threads);
+  if (call->dtype == kBfloat16) return sample_rows<Bfloat16>(*call, threads);
+  return sample_rows<float>(*call, threads);
+}
+
+// How many of portable, AVX2 and AVX-512 this processor runs. Ask the portable library.
+TOKENRACE_EXPORT int32_t tokenrace_instruction_sets() {
+#ifdef __x86_64__
+  if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+        __builtin_cpu_supports("bmi2"))) {
+    return 1;
+  }
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  return has_avx512 ? 3 : 2;
+#else
+  return 1;
+#endif
+}
+
+TOKENRACE_EXPORT int32_t tokenrace_has_threads() {
+#ifdef _OPENMP
+  return true;
+#else
+  return false;
+#endif
+}
+
+// Python compares these with its own, since a stale library would misread every pointer.
+TOKENRACE_EXPORT int32_t tokenrace_call_size() { return sizeof(tokenrace::SampleCall); }
+TOKENRACE_EXPORT int32_t tokenrace_row_size() { return sizeof(tokenrace::RowSettings); }

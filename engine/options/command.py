@@ -1,0 +1,19 @@
+from dataclasses import dataclass
+
+from engine.options.declare import Options, option
+from engine.options.kinds import Boolean, Text
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandOptions(Options):
+    """What the command reads and writes."""
+
+    prompt: str | None = option(
+        None, Text(may_be_empty=True), "continue this text, streaming to standard output"
+    )
+    input: str | None = option(None, Text("FILE"), "a JSON Lines file with a request a line")
+    output: str = option("-", Text("FILE"), "where the results of --input go; - is standard output")
+    chat: bool = option(False, Boolean(), "wrap a plain prompt in the model's chat template")
+    system: str | None = option(
+        None, Text(may_be_empty=True), "the system message of chats that have none; implies --chat"
+    )

@@ -1,0 +1,83 @@
+"""Reads a YAML file of options.
+
+An option's kind decides what its text means. YAML's own guesses would make `1e-5` a string and
+`no` a boolean, so the file is only composed into nodes, which also leaves aliases unexpanded.
+"""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from engine.errors import InputError, one_line
+from engine.options.declare import Option, unknown_option
+from engine.options.kinds import IdMap, Kind, ListOf
+
+MAX_BYTES = 2**20
+
+
+def read_config(path: str, options: Mapping[str, Option]) -> dict[str, Any]:
+    """The checked values that the file sets, by option name."""
+    values: dict[str, Any] = {}
+    for key, node in _entries(path):
+        try:
+            spelled = _text(key)
+            name = spelled.replace("-", "_")
+            if name not in options:
+                raise InputError(unknown_option(spelled, options))
+            if name in values:
+                raise InputError(f"{name} is set twice")
+            values[name] = options[name].check(_value(node, options[name].kind))
+        except InputError as error:
+            raise InputError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+    return values
+
+
+def _entries(path: str) -> Iterator[tuple[yaml.Node, yaml.Node]]:
+    with Path(path).open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path}: a config file may hold {MAX_BYTES:,} bytes at most")
+    try:
+        root = yaml.compose(data, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        # An unclosed bracket or quote is noticed at the end of the file, but opens at the context.
+        mark = error.context_mark if "flow" in str(error.context) else None
+        mark = mark or error.problem_mark
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        cause = ", ".join(part for part in (error.context, error.problem) if part)
+        raise InputError(f"{place}: not valid YAML: {cause}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not YAML in UTF-8 or UTF-16: {one_line(error)}") from None
+    except RecursionError:
+        raise InputError(f"{path}: nested too deeply") from None
+    if isinstance(root, yaml.MappingNode):
+        yield from root.value
+    elif root is not None and not _is_null(root):
+        line = root.start_mark.line + 1
+        raise InputError(f"{path}, line {line}: expected lines of `option: value`")
+
+
+def _value(node: yaml.Node, kind: Kind) -> Any:
+    if _is_null(node):
+        return None
+    if isinstance(node, yaml.SequenceNode) and isinstance(kind, ListOf):
+        return [kind.parse(_text(item)) for item in node.value]
+    if isinstance(node, yaml.MappingNode) and isinstance(kind, IdMap):
+        entries = {_text(key): kind.item.parse(_text(item)) for key, item in node.value}
+        if len(entries) < len(node.value):
+            raise InputError("a token id is set twice")
+        return entries
+    return kind.parse(_text(node))
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+def _text(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        found = "a list" if isinstance(node, yaml.SequenceNode) else "a mapping"
+        raise InputError(f"expected a single value, not {found}; put text in quotes")
+    return str(node.value)

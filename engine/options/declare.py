@@ -1,0 +1,55 @@
+"""An option is a dataclass field. Its keyword, flag, YAML key and row field follow from that."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from engine.errors import InputError
+from engine.options.kinds import Kind
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    default: Any
+    kind: Kind
+    help: str
+    nullable: bool
+
+    def check(self, value: Any) -> Any:
+        if value is None and self.nullable:
+            return None
+        try:
+            return self.kind.check(value)
+        except ValueError as error:
+            raise InputError(f"{self.name} {error}") from None
+
+
+def option(default: Any, kind: Kind, help: str, *, nullable: bool = False) -> Any:
+    """Declares a field of an `Options` class. None is legal where it is the default."""
+    metadata = {"kind": kind, "help": help, "nullable": nullable or default is None}
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Options:
+    """A group of options, checked when it is made."""
+
+    def __post_init__(self) -> None:
+        for declared in self.declared():
+            object.__setattr__(self, declared.name, declared.check(getattr(self, declared.name)))
+
+    @classmethod
+    def declared(cls) -> list[Option]:
+        return [Option(each.name, each.default, **each.metadata) for each in fields(cls)]
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Makes the group from those of `values` that belong to it."""
+        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+
+
+def unknown_option(name: str, known: Iterable[str]) -> str:
+    guesses = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)
+    return f"unknown option {name}" + (f"; did you mean {guesses[0]}?" if guesses else "")

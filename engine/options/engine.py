@@ -1,0 +1,37 @@
+from dataclasses import dataclass
+
+from engine.options.declare import Options, option
+from engine.options.kinds import Choice, Device, Integer, Text
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    """What to load, and how to run it."""
+
+    model: str | None = option(None, Text("MODEL"), "a Hugging Face hub name or a folder; required")
+    revision: str | None = option(None, Text("REV"), "the model's branch, tag or commit on the hub")
+    dtype: str = option(
+        "auto",
+        Choice("auto", "float32", "float16", "bfloat16"),
+        "the arithmetic; auto is float32 on a CPU and the checkpoint's on a GPU",
+    )
+    device: str = option("auto", Device(), "where to run; auto takes a GPU if there is one")
+    sampler: str = option(
+        "auto",
+        Choice("auto", "cpu", "cuda", "reference"),
+        "the sampler's backend; a named one runs or fails",
+    )
+    max_batch_size: int = option(64, Integer(1), "most sequences in one step")
+    kv_cache_tokens: int | None = option(
+        None, Integer(1), "tokens that the cache holds; if unset, fitted to the batch and memory"
+    )
+    max_model_len: int | None = option(
+        None, Integer(1), "most tokens of prompt and output together; if unset, the model's limit"
+    )
+    draft: str | None = option(
+        None, Text("MODEL"), "a smaller model with the same tokenizer that drafts tokens, or none"
+    )
+    draft_tokens: int = option(4, Integer(0), "tokens to draft in each step")
+    verify: str = option(
+        "exact", Choice("exact"), "accept a drafted token only if it is the model's own draw"
+    )

@@ -1,0 +1,70 @@
+"""The command line. Later wins: defaults, each --config in order, flags."""
+
+import argparse
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from engine.errors import InputError
+from engine.options.config_file import read_config
+from engine.options.declare import Option, Options, unknown_option
+from engine.options.kinds import Boolean, ListOf
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def read_options(
+    arguments: Sequence[str], groups: Mapping[str, type[Options]], **about: Any
+) -> dict[str, Any]:
+    """The checked values that the configs and flags set. `about` goes to ArgumentParser."""
+    parser = _Parser(allow_abbrev=False, argument_default=argparse.SUPPRESS, **about)
+    # argparse would take -1e-3 for a flag.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
+    parser.add_argument(
+        "--config",
+        action="append",
+        metavar="FILE",
+        help="a YAML file of the options below; later files win, and flags win over files",
+    )
+    options = {}
+    for title, group in groups.items():
+        section = parser.add_argument_group(title)
+        for option in group.declared():
+            options[option.name] = option
+            section.add_argument(_flag(option.name), **_how_to_parse(option))
+
+    namespace, strangers = parser.parse_known_args(arguments)
+    if strangers and strangers[0].startswith("-"):
+        known = map(_flag, ["config", *options])
+        raise InputError(unknown_option(strangers[0].partition("=")[0], known))
+    if strangers:
+        raise InputError(f"unexpected {strangers[0]!r}; put a value with spaces in quotes")
+
+    flags = vars(namespace)
+    values: dict[str, Any] = {}
+    for path in flags.pop("config", []):
+        values |= read_config(path, options)
+    return values | {name: options[name].check(value) for name, value in flags.items()}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _how_to_parse(option: Option) -> dict[str, Any]:
+    kind = option.kind
+    default = "none" if option.default in (None, ()) else str(option.default).lower()
+    how: dict[str, Any] = {"help": f"{option.help} (default: {default})"}
+    if isinstance(kind, Boolean):
+        return how | {"action": argparse.BooleanOptionalAction}
+    if isinstance(kind, ListOf):
+        return how | {
+            "type": kind.parse,
+            "metavar": kind.item.metavar,
+            "nargs": "*",
+            "action": "extend",
+        }
+    return how | {"type": kind.parse, "metavar": kind.metavar}

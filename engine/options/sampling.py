@@ -1,0 +1,58 @@
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from engine.options.declare import Options, option
+from engine.options.kinds import Boolean, IdMap, Integer, ListOf, Number, Text
+
+_TOKEN_ID = Integer(0)
+_SHIFT = Number(-1e6, 1e6)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(Options):
+    """How one request draws its tokens and when it stops. A bad setting raises ValueError."""
+
+    temperature: float = option(1.0, Number(0), "divides the logits; 0 takes the likeliest token")
+    top_k: int = option(0, Integer(-1), "keep exactly this many tokens; 0 or -1 keeps all")
+    top_p: float = option(
+        1.0, Number(0, 1), "keep the fewest tokens that hold this share of what top_k kept"
+    )
+    min_p: float = option(
+        0.0, Number(0, 1), "drop tokens below this fraction of the likeliest one's probability"
+    )
+    repetition_penalty: float = option(
+        1.0, Number(1e-6, 1e6), "above 1, discourages every token of the prompt and output"
+    )
+    frequency_penalty: float = option(
+        0.0, _SHIFT, "taken from a logit for each time that its token is in the output"
+    )
+    presence_penalty: float = option(
+        0.0, _SHIFT, "taken from a logit once if its token is in the output"
+    )
+    logit_bias: Mapping[int, float] | None = option(
+        None, IdMap(_TOKEN_ID, _SHIFT), "added to the logits of these token ids"
+    )
+    allowed_token_ids: Sequence[int] | None = option(
+        None, ListOf(_TOKEN_ID, may_be_empty=False), "draw only these tokens"
+    )
+    banned_token_ids: Sequence[int] = option((), ListOf(_TOKEN_ID), "never draw these tokens")
+    seed: int | None = option(
+        None, Integer(0, 2**64 - 1), "names the text; if unset, random, or 0 for an input file"
+    )
+    n: int = option(1, Integer(1, 65536), "samples for each prompt")
+    max_tokens: int | None = option(
+        128, Integer(0), "most tokens to generate; none fills the context", nullable=True
+    )
+    min_tokens: int = option(0, Integer(0), "tokens to generate before anything can stop the text")
+    stop: Sequence[str] = option((), ListOf(Text()), "end the text just before one of these")
+    stop_token_ids: Sequence[int] = option((), ListOf(_TOKEN_ID), "end on one of these tokens")
+    ignore_eos: bool = option(False, Boolean(), "treat the model's end tokens as ordinary ones")
+    skip_special_tokens: bool = option(True, Boolean(), "leave special tokens out of the text")
+    logprobs: int | None = option(
+        None, Integer(0), "report each chosen token's logprob, and this many of the best"
+    )
+    prompt_logprobs: int | None = option(None, Integer(0), "the same for the prompt's tokens")
+
+    @property
+    def has_penalty(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)

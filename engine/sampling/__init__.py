@@ -1,0 +1,8 @@
+"""The sampler. It works alone, inside any engine: importing it loads torch but not Transformers."""
+
+from engine.options.sampling import SamplingParams
+from engine.sampling.batch import SamplingBatch
+from engine.sampling.output import Status
+from engine.sampling.sampler import sample
+
+__all__ = ["SamplingBatch", "SamplingParams", "Status", "sample"]
