@@ -10,21 +10,25 @@ namespace tokenrace {
 
 constexpr int kBlockSize = 64;
 
+template <class Word>
 struct Words {
-  uint32_t at[4];
+  Word at[4];
 };
 
-// Philox4x32-10.
-TOKENRACE_SHARED Words philox(Words counter, uint64_t key) {
+struct WideProduct {
+  TOKENRACE_SHARED uint64_t operator()(uint32_t a, uint32_t b) const { return uint64_t{a} * b; }
+};
+
+// Philox4x32-10. A Word may be wider than 32 bits, or a vector, if Product reads its low 32 alone.
+template <class Word = uint32_t, class Product = WideProduct>
+TOKENRACE_SHARED Words<Word> philox(Words<Word> counter, uint64_t key) {
   uint32_t key_low = static_cast<uint32_t>(key);
   uint32_t key_high = static_cast<uint32_t>(key >> 32);
   for (int round = 0; round < 10; ++round) {
-    const uint64_t first = uint64_t{0xD2511F53} * counter.at[0];
-    const uint64_t second = uint64_t{0xCD9E8D57} * counter.at[2];
-    counter = {{static_cast<uint32_t>(second >> 32) ^ counter.at[1] ^ key_low,
-                static_cast<uint32_t>(second),
-                static_cast<uint32_t>(first >> 32) ^ counter.at[3] ^ key_high,
-                static_cast<uint32_t>(first)}};
+    const auto first = Product()(counter.at[0], 0xD2511F53);
+    const auto second = Product()(counter.at[2], 0xCD9E8D57);
+    counter = {{Word(second >> 32) ^ counter.at[1] ^ key_low, Word(second),
+                Word(first >> 32) ^ counter.at[3] ^ key_high, Word(first)}};
     key_low += 0x9E3779B9;
     key_high += 0xBB67AE85;
   }
@@ -48,18 +52,19 @@ struct Noise {
   uint64_t key;
   uint32_t position;
 
-  TOKENRACE_SHARED Words block_bits(uint32_t block) const {
-    return philox({{block, position, 0, 0}}, key);
+  template <class Word, class Product = WideProduct>
+  TOKENRACE_SHARED Words<Word> block_bits(Word block) const {
+    return philox<Word, Product>({{block, Word{} + position, Word{}, Word{}}}, key);
   }
 
   TOKENRACE_SHARED BlockNoise of_block(int32_t block) const {
-    const Words bits = block_bits(block);
+    const auto bits = block_bits<uint32_t>(block);
     return {exponential(bits.at[0]) / kBlockSize, static_cast<int32_t>(bits.at[1] % kBlockSize)};
   }
 
   TOKENRACE_SHARED float of_token(int32_t id, BlockNoise block) const {
     if (id % kBlockSize == block.leader) return block.floor;
-    const Words bits = philox({{static_cast<uint32_t>(id / 4), position, 1, 0}}, key);
+    const auto bits = philox<uint32_t>({{static_cast<uint32_t>(id / 4), position, 1, 0}}, key);
     return block.floor + exponential(bits.at[id % 4]);
   }
 };

@@ -18,16 +18,11 @@ class Race {
   void start(Noise noise, float temperature) {
     noise_ = noise;
     temperature_ = temperature;
-    float* bounds = bounds_.data();
-    const int32_t blocks = row_.padded_blocks();
-    // The compiler turns this loop into vector code.
-    for (int32_t b = 0; b < blocks; ++b) {
-      bounds[b] = static_cast<float>(static_cast<int32_t>(noise.block_bits(b).at[0] >> 1));
-    }
     const Weights weights(row_.max(), temperature);
-    for (int32_t b = 0; b < blocks; b += kLanes) {
-      const Floats least_noise = (load(bounds + b) + 0.25f) * (0x1p-31f / kBlockSize);
-      store(bounds + b, weights.of(row_.maxima(b)) * kSlack / least_noise);
+    for (int32_t b = 0; b < row_.padded_blocks(); b += kLanes) {
+      const Floats uniform = __builtin_convertvector(Ints(floor_bits(b) >> 1), Floats) + 0.25f;
+      const Floats least_noise = uniform * (0x1p-31f / kBlockSize);
+      store(&bounds_[b], weights.of(row_.maxima(b)) * kSlack / least_noise);
     }
   }
 
@@ -47,6 +42,20 @@ class Race {
   }
 
  private:
+  // The bits behind the floors of kLanes blocks. Products need 64-bit lanes, so the even and the
+  // odd blocks go separately.
+  TOKENRACE_INLINE Unsigneds floor_bits(int32_t first) const {
+    if constexpr (kLanes == 4) {  // two products at a time lose to scalar code
+      uint32_t bits[kLanes];
+      for (int i = 0; i < kLanes; ++i) bits[i] = noise_.block_bits<uint32_t>(first + i).at[0];
+      return load_as<Unsigneds>(bits);
+    }
+    const Longs blocks = Longs(first + lane_numbers());
+    const Longs even = noise_.block_bits<Longs, LowProduct>(blocks).at[0];
+    const Longs odd = noise_.block_bits<Longs, LowProduct>(blocks >> 32).at[0];
+    return Unsigneds((even & 0xFFFFFFFF) | odd << 32);
+  }
+
   // Vectors only rule tokens out. Scores are scalar, and so the same on every instruction set.
   void open(int32_t b, const Threshold& kept) {
     const BlockNoise block_noise = noise_.of_block(b);

@@ -19,10 +19,18 @@ constexpr int kBlockVectors = kBlockSize / kLanes;
 struct Block {
   Floats at[kBlockVectors];
 
+  // Four chains at once, since each step waits for the one before.
   TOKENRACE_INLINE Floats lane_maxima() const {
-    Floats maxima = at[0];
-    for (int i = 1; i < kBlockVectors; ++i) maxima = larger(maxima, at[i]);
-    return maxima;
+    Floats maxima[4] = {at[0], at[1], at[2], at[3]};
+    for (int i = 4; i < kBlockVectors; ++i) maxima[i % 4] = larger(maxima[i % 4], at[i]);
+    return larger(larger(maxima[0], maxima[1]), larger(maxima[2], maxima[3]));
+  }
+
+  // Scaled down, no sum of finite logits overflows, so only a NaN or +inf makes it NaN or +inf.
+  TOKENRACE_INLINE Floats scaled_sum() const {
+    Floats sum = splat(1.0f);
+    for (Floats x : at) sum = multiply_add(x, splat(0x1p-40f), sum);
+    return sum;
   }
 };
 
@@ -123,6 +131,14 @@ class Row {
     return block;
   }
 
+  // Asks for the block 8 KiB on. A prefetch never faults, so it may point past the tensor.
+  static TOKENRACE_INLINE void prefetch_ahead(const Element* block) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(block) + 8192;
+    for (size_t line = 0; line < kBlockSize * sizeof(Element); line += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
+    }
+  }
+
   static Element minus_infinity() {
     if constexpr (std::is_same_v<Element, float>) return -INFINITY;
     return static_cast<Element>(std::is_same_v<Element, Float16> ? 0xFC00 : 0xFF80);
@@ -173,19 +189,19 @@ class Row {
   }
 
   // The one pass over the whole row: each block's maximum, and whether all logits are legal.
-  // Scaled down, no sum of finite logits overflows, so only a NaN or +inf lifts it to NaN or +inf.
   bool scan() {
-    Floats sum = splat(1.0f);
+    Floats sum{};
     for (int32_t first = 0; first < blocks_; first += kLanes) {
-      const auto read = [&](int i) __attribute__((always_inline)) {
-        if (first + i >= blocks_) return splat(-INFINITY);
+      Floats lane_maxima[kLanes];
+      const int count = std::min(kLanes, blocks_ - first);
+      for (int i = 0; i < count; ++i) {
+        prefetch_ahead(raw(first + i));
         const Block block = load_block(raw(first + i));
-        Floats block_sum = splat(1.0f);
-        for (Floats x : block.at) block_sum = multiply_add(x, splat(0x1p-40f), block_sum);
-        sum += block_sum;
-        return masked(block, first + i).lane_maxima();
-      };
-      store(&maxima_[first], largest_of_each(read));
+        sum += block.scaled_sum();
+        lane_maxima[i] = masked(block, first + i).lane_maxima();
+      }
+      std::fill(lane_maxima + count, lane_maxima + kLanes, splat(-INFINITY));
+      store(&maxima_[first], largest_of_each(lane_maxima));
     }
     return sum_of_lanes<float>(sum) < INFINITY;
   }
@@ -231,9 +247,11 @@ class Row {
   void refresh_maxima() {
     const int count = static_cast<int>(patches_.size());
     for (int first = 0; first < count; first += kLanes) {
-      const Floats maxima = largest_of_each([&](int i) {
-        return load_block(patches_[std::min(first + i, count - 1)].logits).lane_maxima();
-      });
+      Floats lane_maxima[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        lane_maxima[i] = load_block(patches_[std::min(first + i, count - 1)].logits).lane_maxima();
+      }
+      const Floats maxima = largest_of_each(lane_maxima);
       for (int i = 0; i < std::min(kLanes, count - first); ++i) {
         maxima_[patches_[first + i].block] = maxima[i];
       }

@@ -24,6 +24,7 @@ constexpr int kLanes = 4;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // also a comparison's -1 or 0
 using Unsigneds = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));  // half as many lanes
 
 // The bits of a 16-bit float.
 enum class Float16 : uint16_t {};
@@ -47,7 +48,7 @@ TOKENRACE_INLINE Ints lane_numbers() {
   return load_as<Ints>(numbers);
 }
 
-// at_least(a, b) has bit i set where a[i] >= b[i].
+// at_least(a, b) has bit i set where a[i] >= b[i]. LowProduct multiplies each lane's low 32 bits.
 #if defined(__AVX512F__)
 
 // The masked forms, since GCC 12 warns of an uninitialised value inside the plain ones.
@@ -63,6 +64,11 @@ TOKENRACE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 TOKENRACE_INLINE uint32_t at_least(Floats a, Floats b) {
   return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
 }
+struct LowProduct {
+  TOKENRACE_INLINE Longs operator()(Longs a, uint32_t b) const {
+    return (Longs)_mm512_maskz_mul_epu32(0xFF, (__m512i)a, _mm512_set1_epi64(b));
+  }
+};
 
 #elif defined(__AVX2__)
 
@@ -78,6 +84,11 @@ TOKENRACE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 TOKENRACE_INLINE uint32_t at_least(Floats a, Floats b) {
   return _mm256_movemask_ps((Floats)(a >= b));
 }
+struct LowProduct {
+  TOKENRACE_INLINE Longs operator()(Longs a, uint32_t b) const {
+    return (Longs)_mm256_mul_epu32((__m256i)a, _mm256_set1_epi64x(b));
+  }
+};
 
 #else
 
@@ -100,6 +111,9 @@ TOKENRACE_INLINE uint32_t at_least(Floats a, Floats b) {
   const Ints bits = (a >= b) & Ints{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];
 }
+struct LowProduct {
+  TOKENRACE_INLINE Longs operator()(Longs a, uint32_t b) const { return (a & 0xFFFFFFFF) * b; }
+};
 
 #endif
 
@@ -113,15 +127,15 @@ TOKENRACE_INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int,
 #endif
 }
 
-// Lane i of the result is the largest lane of make(i). Reducing kLanes vectors together takes two
-// shuffles each, where one alone takes log2(kLanes).
-template <int kCount = kLanes, class Make>
-TOKENRACE_INLINE Floats largest_of_each(const Make& make, int first = 0) {
+// Lane i of the result is the largest lane of vectors[i]. Reducing kLanes vectors together takes
+// two shuffles each, where one alone takes log2(kLanes).
+template <int kCount = kLanes>
+TOKENRACE_INLINE Floats largest_of_each(const Floats* vectors) {
   if constexpr (kCount == 1) {
-    return make(first);
+    return *vectors;
   } else {
-    const Floats a = largest_of_each<kCount / 2>(make, first);
-    const Floats b = largest_of_each<kCount / 2>(make, first + kCount / 2);
+    const Floats a = largest_of_each<kCount / 2>(vectors);
+    const Floats b = largest_of_each<kCount / 2>(vectors + kCount / 2);
     constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
     return larger(alternate<0>(a, b, lanes), alternate<1>(a, b, lanes));
   }
