@@ -1,6 +1,6 @@
 """Checks the sampler's draws, then times it beside one read of the logits and beside Transformers.
 
-    scripts/setup && .venv/bin/python scripts/bench_sampler.py
+scripts/setup && .venv/bin/python scripts/bench_sampler.py
 """
 
 import argparse

@@ -17,3 +17,7 @@ class CommandOptions(Options):
     system: str | None = option(
         None, Text(may_be_empty=True), "the system message of chats that have none; implies --chat"
     )
+
+    @property
+    def wants_chat(self) -> bool:
+        return self.chat or self.system is not None

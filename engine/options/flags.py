@@ -19,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
 def read_options(
     arguments: Sequence[str], groups: Mapping[str, type[Options]], **about: Any
 ) -> dict[str, Any]:
-    """The checked values that the configs and flags set. `about` goes to ArgumentParser."""
+    """The checked values that were set, and the files as "config". `about` goes to argparse."""
     parser = _Parser(allow_abbrev=False, argument_default=argparse.SUPPRESS, **about)
     # argparse would take -1e-3 for a flag.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
@@ -44,8 +44,8 @@ def read_options(
         raise InputError(f"unexpected {strangers[0]!r}; put a value with spaces in quotes")
 
     flags = vars(namespace)
-    values: dict[str, Any] = {}
-    for path in flags.pop("config", []):
+    values: dict[str, Any] = {"config": flags.pop("config", [])}
+    for path in values["config"]:
         values |= read_config(path, options)
     return values | {name: options[name].check(value) for name, value in flags.items()}
 

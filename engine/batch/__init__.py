@@ -1,0 +1,1 @@
+"""Offline jobs: rows in, records out."""

@@ -1,0 +1,54 @@
+"""A result as a line of JSON. With no time or draft figure, equal logits give equal bytes."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from engine.batch.rows import InputRow
+from engine.results import Logprobs, Result
+
+IMPOSSIBLE = -9999.0  # stands for a logprob of -inf, which JSON cannot hold
+
+# Some readers take the first three for line ends, and UTF-8 cannot hold a lone surrogate.
+_UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
+
+
+def record_line(row: InputRow, result: Result) -> bytes:
+    record = {
+        "id": row.id,
+        "seed": result.seed,
+        "outputs": [
+            {
+                "text": output.text,
+                "token_ids": output.token_ids,
+                "finish_reason": output.finish_reason,
+                "stop_reason": output.stop_reason,
+                "logprobs": _positions(output.logprobs),
+            }
+            for output in result.outputs
+        ],
+        "prompt_tokens": len(result.prompt_token_ids),
+        "prompt_logprobs": _positions(result.prompt_logprobs),
+        "error": result.error and f"line {row.line}: {result.error}",
+        "extra": row.extra,
+    }
+    text = json.dumps(record, ensure_ascii=False, allow_nan=False)
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
+
+
+def _positions(positions: Sequence[Logprobs | None] | None) -> list[Any] | None:
+    return None if positions is None else [each and _entries(each) for each in positions]
+
+
+def _entries(logprobs: Logprobs) -> list[dict[str, Any]]:
+    return [
+        {
+            "token_id": token_id,
+            "logprob": entry.logprob if math.isfinite(entry.logprob) else IMPOSSIBLE,
+            "rank": entry.rank,
+            "decoded_token": entry.decoded_token,
+        }
+        for token_id, entry in logprobs.items()
+    ]

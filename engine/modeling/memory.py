@@ -1,0 +1,51 @@
+"""How large a cache the device has room for."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from engine.errors import InputError
+from engine.modeling.checkpoint import Checkpoint
+
+# Of what the weights leave. The rest is for activations and logits, and on a CPU, other programs.
+_DEFAULT_SHARE = {"cpu": 0.25, "cuda": 0.7}
+
+
+def device_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else "max"
+    return min(physical, int(limit)) if limit.isdigit() else physical
+
+
+def cache_tokens(
+    requested: int | None,
+    useful: int,
+    checkpoints: Sequence[Checkpoint],
+    device: torch.device,
+    memory: int,
+) -> int:
+    """`requested` if it fits beside the weights; if unset, as much of `useful` as fits well."""
+    weights = sum(each.weight_bytes for each in checkpoints)
+    per_token = max(1, sum(each.cache_bytes_per_token for each in checkpoints))
+    room = (memory - weights) // per_token
+    default = min(useful, int(room * _DEFAULT_SHARE[device.type]))
+    if default < 1:
+        raise InputError(
+            f"too little memory: the weights need {_gib(weights)}, and {device} has {_gib(memory)}"
+        )
+    if requested is not None and requested > room:
+        raise InputError(
+            f"too little memory for kv_cache_tokens {requested:,}: {device} has "
+            f"{_gib(memory - weights)} beside the weights, which holds {room:,} tokens at most"
+        )
+    return requested or default
+
+
+def _gib(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB"

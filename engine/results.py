@@ -1,0 +1,46 @@
+"""What the engine returns."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Logprob(NamedTuple):
+    logprob: float
+    rank: int  # from 1, by logit and then by id
+    decoded_token: str | None  # None if the model has no tokenizer
+
+
+Logprobs = dict[int, Logprob]  # one position: the chosen token first, then the best in order
+
+
+@dataclass(frozen=True)
+class Output:
+    """One of a request's n samples."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # "stop", "length" or "error"
+    stop_reason: str | int | None = None  # the stop string or stop id that matched
+    logprobs: list[Logprobs] | None = None
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    prompt_token_ids: list[int]
+    outputs: list[Output]
+    seed: int  # gives the same result again
+    error: str | None = None
+    prompt_logprobs: list[Logprobs | None] | None = None
+
+
+@dataclass
+class Stats:
+    """Counts since loading."""
+
+    sampler_backend: str
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    illegal_ids: int = 0  # faults of the sampler's backend that the gate stopped

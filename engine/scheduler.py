@@ -1,0 +1,86 @@
+"""Chooses what each step computes. It holds no tensors."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from engine.blocks import BlockPool
+from engine.sequence import Sequence
+
+STEP_TOKENS = 512  # a longer prompt is fed in chunks, between the other sequences' tokens
+
+
+class Work(NamedTuple):
+    """Feed a sequence's tokens from its `cached` up to `end`, and at most `lookahead` drafted."""
+
+    sequence: Sequence
+    end: int
+    lookahead: int
+    blocks: list[int]
+
+    @property
+    def draws(self) -> bool:
+        return self.end == len(self.sequence.token_ids) and self.sequence.room > 0
+
+
+class Scheduler:
+    """First come, first served. A full cache preempts the youngest, which is computed again later.
+
+    Any one sequence fits in the cache, so the oldest always advances.
+    """
+
+    def __init__(self, pool: BlockPool, max_batch_size: int, incoming: Iterator[Sequence]) -> None:
+        self._pool = pool
+        self._max_batch_size = max_batch_size
+        self._incoming = incoming  # read only as places come free
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []  # oldest first
+
+    def schedule(self, draft_tokens: int) -> list[Work]:
+        """The next step's work, or none if all is done."""
+        batch: list[Work] = []
+        budget = STEP_TOKENS
+        while len(batch) < len(self._running) or (budget > 0 and self._admit()):
+            sequence = self._running[len(batch)]
+            known = len(sequence.token_ids)
+            end = min(known, sequence.cached + max(budget, 1))
+            # A step yields one token more than it drafts, and all of them must have room.
+            lookahead = max(0, min(draft_tokens, sequence.room - 1)) if end == known else 0
+            if not self._make_room(sequence, known + lookahead):
+                break
+            batch.append(Work(sequence, end, lookahead, self._pool.tables[sequence]))
+            budget -= end - sequence.cached
+        return batch
+
+    def retire(self, sequence: Sequence) -> None:
+        self._pool.release(sequence)
+        self._running.remove(sequence)
+
+    def close(self) -> None:
+        for sequence in [*self._running, *self._waiting]:
+            self._pool.release(sequence)
+
+    def _admit(self) -> bool:
+        if len(self._running) == self._max_batch_size:
+            return False
+        sequence = self._waiting.popleft() if self._waiting else next(self._incoming, None)
+        if sequence is not None:
+            self._running.append(sequence)
+        return sequence is not None
+
+    def _make_room(self, sequence: Sequence, tokens: int) -> bool:
+        """False if the sequence is the youngest, and so has to wait itself."""
+        while not self._pool.reserve(sequence, tokens):
+            # A stream that is not being read yields first, and catches up if it is read again.
+            paused = next(
+                (other for other in self._pool.tables if other not in self._running), None
+            )
+            if paused is not None:
+                self._pool.release(paused)
+                continue
+            youngest = self._running[-1]
+            self.retire(youngest)
+            self._waiting.appendleft(youngest)
+            if youngest is sequence:
+                return False
+        return True

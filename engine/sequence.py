@@ -1,0 +1,94 @@
+"""One sample of one prompt: its tokens, its text, and when it stops."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from engine.detokenizer import Detokenizer
+from engine.options.sampling import SamplingParams
+from engine.results import Logprobs, Output
+from engine.stops import find_stop, safe_length
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt_ids: list[int]
+    params: SamplingParams  # with this sample's key as its seed, and a number as max_tokens
+    stop_ids: Mapping[int, str | int | None]  # each token that ends the text, to its stop_reason
+    detokenizer: Detokenizer
+
+    token_ids: list[int] = field(init=False)  # the prompt, then the output
+    # The leading tokens that each model's cache holds. Rolling back is lowering these.
+    cached: int = 0
+    draft_cached: int = 0
+
+    text: str = ""
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    error: str | None = None
+
+    def __post_init__(self) -> None:
+        self.token_ids = list(self.prompt_ids)
+
+    @property
+    def output_ids(self) -> list[int]:
+        return self.token_ids[len(self.prompt_ids) :]
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - len(self.prompt_ids)
+
+    @property
+    def room(self) -> int:
+        """The tokens that it may still generate."""
+        return (self.params.max_tokens or 0) - self.generated
+
+    @property
+    def settled_text(self) -> str:
+        """The start of the text that no later token can change."""
+        if self.finish_reason:
+            return self.text
+        return self.text[: safe_length(self.text, self.params.stop)]
+
+    def append(self, token_id: int, logprobs: Logprobs | None) -> None:
+        self.token_ids.append(token_id)
+        if logprobs is not None:
+            self.logprobs.append(logprobs)
+        if token_id in self.stop_ids:  # the sampler masks these until min_tokens are out
+            self.finish("stop", self.stop_ids[token_id])
+        elif not self._extend_text(self.detokenizer.push(token_id)) and self.room == 0:
+            self.finish("length")
+
+    def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
+        self.text += self.detokenizer.flush()
+        self.finish_reason, self.stop_reason = reason, stop_reason
+
+    def fail(self, cause: str) -> None:
+        self.error = cause
+        self.finish("error")
+
+    def output(self) -> Output:
+        assert self.finish_reason is not None
+        logprobs = None if self.params.logprobs is None else self.logprobs
+        return Output(
+            self.text,
+            self.output_ids,
+            self.finish_reason,
+            self.stop_reason,
+            logprobs,
+            self.drafted_tokens,
+            self.accepted_tokens,
+        )
+
+    def _extend_text(self, piece: str) -> bool:
+        """True if a stop string ends in this piece, which finishes the sequence."""
+        known = len(self.text)
+        self.text += piece
+        may_stop = self.generated > self.params.min_tokens
+        if may_stop and (match := find_stop(self.text, self.params.stop, known)):
+            start, self.stop_reason = match
+            self.text, self.finish_reason = self.text[:start], "stop"
+        return self.finish_reason is not None

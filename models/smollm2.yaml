@@ -1,0 +1,4 @@
+# SmolLM2 360M answers as a chat model, with the 135M one as its draft.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+draft: HuggingFaceTB/SmolLM2-135M-Instruct
+chat: true
