@@ -89,3 +89,17 @@ TOKENRACE_EXPORT int32_t tokenrace_has_threads() {
 // Python compares these with its own, since a stale library would misread every pointer.
 TOKENRACE_EXPORT int32_t tokenrace_call_size() { return sizeof(tokenrace::SampleCall); }
 TOKENRACE_EXPORT int32_t tokenrace_row_size() { return sizeof(tokenrace::RowSettings); }
+
+// The parts of the noise, so that each build can be held to known answers.
+TOKENRACE_EXPORT void tokenrace_philox(uint32_t* words, uint64_t key) {
+  using namespace tokenrace;
+  Words<Longs> counter;
+  for (int i = 0; i < 4; ++i) counter.at[i] = Longs{} + words[i];
+  const auto output = philox<Longs, LowProduct>(counter, key);
+  for (int i = 0; i < 4; ++i) words[i] = static_cast<uint32_t>(output.at[i][kLanes / 2 - 1]);
+}
+TOKENRACE_EXPORT float tokenrace_exponential(uint32_t bits) { return tokenrace::exponential(bits); }
+TOKENRACE_EXPORT float tokenrace_noise(uint64_t key, uint32_t position, int32_t id) {
+  const tokenrace::Noise noise{key, position};
+  return noise.of_token(id, noise.of_block(id / tokenrace::kBlockSize));
+}

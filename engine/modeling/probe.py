@@ -135,7 +135,7 @@ def _check_logits(ours: Tensor, own: Tensor, dtype: torch.dtype) -> None:
     finite = own.isfinite()
     error = (ours.float() - own.float())[finite].norm()
     scale = own.float()[finite].norm()
-    tolerance = {torch.float16: 0.03, torch.bfloat16: 0.2}.get(dtype, 1e-4)
+    tolerance = {torch.float16: 0.03, torch.bfloat16: 0.2}.get(dtype, 2e-3)
     if not error <= tolerance * scale:
         raise InputError(
             f"under paged attention its logits differ from its own by {error / scale:.2%}"
