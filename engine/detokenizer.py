@@ -1,11 +1,12 @@
 """Turns tokens into text one at a time."""
 
 from collections.abc import Sequence
+from os.path import commonprefix
 from typing import Any
 
 _BROKEN = "\ufffd"  # what a tokenizer decodes part of a character to
 _MAX_PARTS = 3  # an unfinished character has three bytes at most
-_CONTEXT_TOKENS = 16
+_TAIL_TOKENS = 16  # of the prompt, searched for the start of a character
 
 
 class Vocabulary:
@@ -43,42 +44,50 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, prompt_ids: Sequence[int], skip_special: bool):
         self._decode = vocabulary.decode
         self._skipped = vocabulary.specials if skip_special else frozenset()
-        context = [token for token in prompt_ids if token not in self._skipped][-_CONTEXT_TOKENS:]
-        # A context that starts inside a character can spoil every byte token after it.
-        for _ in range(min(_MAX_PARTS, len(context) - 1)):
-            if self._decode(context).startswith(_BROKEN):
-                del context[0]
-        self._restart(context)
+        self._restart([])
+        tail = [token for token in prompt_ids if token not in self._skipped][-_TAIL_TOKENS:]
+        for token in tail[self._last_character_start(tail) :]:
+            self.push(token)
+        self.flush()  # if the output completes the prompt's last character, it still adds that one
 
     def push(self, token_id: int) -> str:
         """The whole characters that this token completes."""
         if token_id in self._skipped:
             return ""
         self._pending.append(token_id)
-        whole = self._decode(self._context + self._pending)
-        added = self._added(whole)
-        if whole.endswith(_BROKEN):
-            complete = max(len(added.rstrip(_BROKEN)), len(added) - _MAX_PARTS)
-            piece = added[self._returned : complete]
-            self._returned += len(piece)
-        else:
-            piece = added[self._returned :]
-            self._restart(self._pending)
+        text = self._pending_text()
+        if text.endswith(_BROKEN):
+            return self._unseen(text[: max(len(text.rstrip(_BROKEN)), len(text) - _MAX_PARTS)])
+        piece = self._unseen(text)
+        self._restart(self._pending)
         return piece
 
     def flush(self) -> str:
         """At the end of the text: what is left of a character that never became whole."""
-        return self._added(self._decode(self._context + self._pending))[self._returned :]
+        return self._unseen(self._pending_text())
 
     def _restart(self, context: list[int]) -> None:
         self._context, self._context_text = context, self._decode(context)
         self._pending: list[int] = []
-        self._returned = 0  # characters of the pending tokens' text
+        self._seen = ""  # of the pending tokens' text
 
-    def _added(self, whole: str) -> str:
-        # The second form is for a prompt that ends inside a character, which the output completes.
-        for known in (self._context_text, self._context_text.rstrip(_BROKEN)):
-            if whole.startswith(known):
-                return whole[len(known) :]
+    def _pending_text(self) -> str:
+        whole = self._decode(self._context + self._pending)
+        if whole.startswith(self._context_text):
+            return whole[len(self._context_text) :]
         # Byte fallback breaks a whole run of byte tokens, the context's too, if one is unfinished.
         return self._decode(self._pending)
+
+    def _unseen(self, text: str) -> str:
+        piece = text[len(commonprefix([self._seen, text])) :]
+        if piece:
+            self._seen = text
+        return piece
+
+    def _last_character_start(self, tail: list[int]) -> int:
+        """Starting inside a character would break every byte token after it."""
+        for start in reversed(range(len(tail))):
+            runs = (tail[start : start + 1 + more] for more in range(_MAX_PARTS + 1))
+            if any(not self._decode(run).startswith(_BROKEN) for run in runs):
+                return start
+        return 0

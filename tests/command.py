@@ -1,0 +1,25 @@
+"""Runs the command, in this process for speed."""
+
+import json
+from typing import NamedTuple
+
+from engine.generate import main
+
+
+class Run(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def records(self):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not strict JSON")
+
+        return [json.loads(line, parse_constant=refuse) for line in self.out.splitlines()]
+
+
+def run(capfd, *arguments):
+    capfd.readouterr()
+    status = main([str(argument) for argument in arguments])
+    return Run(status, *capfd.readouterr())
