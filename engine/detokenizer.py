@@ -1,7 +1,6 @@
 """Turns tokens into text one at a time."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any
 
 _BROKEN = "\ufffd"  # what a tokenizer decodes part of a character to
@@ -79,7 +78,10 @@ class Detokenizer:
         return self._decode(self._pending)
 
     def _unseen(self, text: str) -> str:
-        piece = text[len(commonprefix([self._seen, text])) :]
+        shared = self._seen
+        while not text.startswith(shared):
+            shared = shared[:-1]
+        piece = text[len(shared) :]
         if piece:
             self._seen = text
         return piece

@@ -73,7 +73,7 @@ class Scheduler:
         while not self._pool.reserve(sequence, tokens):
             # A stream that is not being read yields first, and catches up if it is read again.
             paused = next(
-                (other for other in self._pool.tables if other not in self._running), None
+                (other for other in [*self._pool.tables] if other not in self._running), None
             )
             if paused is not None:
                 self._pool.release(paused)

@@ -49,6 +49,8 @@ def read_rows(
             _fill(row, _parse(line), command)
         except InputError as error:
             row.error = str(error)
+        except RecursionError:
+            row.error = "nested too deeply"
         if row.params.seed is None:
             row.params = replace(row.params, seed=row_seed(defaults.seed or 0, row.id))
         yield row
@@ -63,13 +65,11 @@ def wrap_prompt(text: str, command: CommandOptions) -> str | Conversation:
 def _parse(line: str) -> dict[str, Any]:
     try:
         line.encode()
-        fields = json.loads(line, parse_float=_finite, parse_constant=_finite)
+        fields = json.loads(line)
     except UnicodeEncodeError:
         raise InputError("not valid UTF-8; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
         raise InputError(f"not valid JSON: {error.msg} (column {error.pos + 1})") from None
-    except RecursionError:
-        raise InputError("nested too deeply") from None
     except ValueError as error:  # an integer of thousands of digits
         raise InputError(f"not valid JSON: {error}") from None
     if not isinstance(fields, dict):
@@ -77,20 +77,16 @@ def _parse(line: str) -> dict[str, Any]:
     return fields
 
 
-def _finite(text: str) -> float | str:
-    """JSON has no NaN or infinity. As text, an option refuses one by name, and `extra` keeps it."""
-    return number if math.isfinite(number := float(text)) else text
-
-
 def _fill(row: InputRow, fields: dict[str, Any], command: CommandOptions) -> None:
     """Fills in `extra` and the id first, so that a failed row's record still has them."""
     settings = {option.name for option in SamplingParams.declared()}
     ours = {"id", *_PROMPT_FIELDS, *settings}
-    row.extra = {name: value for name, value in fields.items() if name not in ours}
+    extra = {name: value for name, value in fields.items() if name not in ours}
+    row.extra = json.loads(json.dumps(extra), parse_constant=lambda _: None)  # JSON has no NaN
     given = {name: value for name, value in fields.items() if value is not None}
 
     row_id = given.get("id", row.id)
-    if type(row_id) not in (str, int, float):
+    if type(row_id) not in (str, int) and not (type(row_id) is float and math.isfinite(row_id)):
         raise InputError("id must be text or a number")
     row.id = row_id
     row.params = replace(row.params, **{name: given[name] for name in given if name in settings})

@@ -99,6 +99,8 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(job, saved):
         (b'{"text": "a"}', "needs one of prompt, messages, prompt_token_ids"),
         (b'{"prompt": "a", "prompt_token_ids": [5]}', "has prompt and prompt_token_ids"),
         (b'{"prompt": [5]}', "prompt must be text"),
+        (b'{"prompt": NaN}', "prompt must be text"),
+        (b'{"prompt": "a", "id": NaN}', "id must be"),
         (b'{"prompt_token_ids": [5, 999]}', "token id 999"),
         (b'{"prompt": "a", "id": [1]}', "id must be"),
         (b'{"prompt": "a", "temperature": NaN, "score": 1e999}', "temperature must be"),
@@ -119,6 +121,12 @@ def test_a_bad_row_becomes_an_error_record_between_good_ones(job, line, cause):
 def test_a_failed_row_keeps_its_id_and_other_fields(job):
     (record,) = job(lines({"id": "x", "prompt": "a", "top_p": 7, "team": [1]})).records
     assert (record["id"], record["extra"]) == ("x", {"team": [1]})
+
+
+def test_no_depth_of_nesting_crashes_the_job(job):
+    rows = (f'{{"prompt": "a", "x": {"[" * depth}{"]" * depth}}}\n' for depth in range(800, 1100))
+    done = job("".join(rows), "--max-tokens", 0)
+    assert done.out.count("\n") == 300
 
 
 def test_an_empty_file_gives_no_records(job):
