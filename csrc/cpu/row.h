@@ -152,7 +152,8 @@ class Row {
     if (allowed_.empty()) return block;
     for (int i = 0; i < kBlockVectors; ++i) {
       const int32_t bits = static_cast<int32_t>(allowed_[b] >> (i * kLanes));
-      block.at[i] = (bits & 1 << lane_numbers()) != 0 ? block.at[i] : splat(-INFINITY);
+      const Ints is_allowed = ((Ints{} + bits) >> lane_numbers() & 1) != 0;
+      block.at[i] = is_allowed ? block.at[i] : splat(-INFINITY);
     }
     return block;
   }
