@@ -18,9 +18,10 @@ from engine.spec_decode.draft_model import DraftModel
 class Engine:
     def __init__(self, plan: Plan) -> None:
         target, draft, options = plan.target, plan.draft, plan.options
-        draft_context = min(plan.context, draft.context or plan.context) if draft else 0
-        draft_weights = draft.load(draft_context) if draft else None  # the smaller fails sooner
-        target_weights = target.load(plan.context)
+        for checkpoint in plan.checkpoints:
+            checkpoint.fetch_weights()
+        draft_weights = draft.load() if draft else None  # the smaller fails sooner
+        target_weights = target.load()
 
         self.requests = plan.request_builder()
         blocks = blocks_for(self.requests.cache_tokens)
@@ -29,7 +30,7 @@ class Engine:
         draft_model = None
         if draft:
             runner = Runner(draft_weights, draft.shapes, draft.vocab_size, blocks)
-            draft_model = DraftModel(runner, draft_context, gate, target.vocab_size)
+            draft_model = DraftModel(runner, draft.context, gate, target.vocab_size)
         runner = Runner(target_weights, target.shapes, target.vocab_size, blocks)
 
         self.loop = StepLoop(

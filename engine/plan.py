@@ -18,14 +18,18 @@ class Plan:
         self.options = options
         self.device = device = _choose_device(options.device)
         self.backend = choose_backend(options.sampler, device)
-        self.target = Checkpoint(
-            "model", str(options.model), options.revision, options.dtype, device
-        )
+        model, limit = str(options.model), options.max_model_len
+        self.target = Checkpoint("model", model, options.revision, options.dtype, device, limit)
+        self.context = self.target.context
+        if limit is not None and limit > self.context:
+            raise InputError(f"max_model_len is {limit}, but model {model} takes {self.context}")
         self.draft = None
-        if options.draft not in (None, "none"):
-            self.draft = Checkpoint("draft", str(options.draft), None, options.dtype, device)
+        if options.draft is not None and options.draft != "none":
+            self.draft = Checkpoint(
+                "draft", options.draft, None, options.dtype, device, self.context
+            )
             _require_one_tokenizer(self.target, self.draft)
-        self.context = _context(self.target, options.max_model_len)
+        self.checkpoints = [self.draft, self.target] if self.draft else [self.target]
         self.encoder = PromptEncoder(self.target.tokenizer, self.target.bos_token_id, self.context)
         self._memory = device_memory(device)
         self._cache_tokens()  # refuses a cache that cannot fit
@@ -45,7 +49,7 @@ class Plan:
         return cache_tokens(
             self.options.kv_cache_tokens,
             self.options.max_batch_size * blocks_for(self.context) * BLOCK_TOKENS,
-            [self.target, self.draft] if self.draft else [self.target],
+            self.checkpoints,
             self.device,
             self._memory,
         )
@@ -66,12 +70,3 @@ def _require_one_tokenizer(target: Checkpoint, draft: Checkpoint) -> None:
         return
     if target.tokenizer.get_vocab() != draft.tokenizer.get_vocab():
         raise InputError(f"{draft.label} and {target.label} have different tokenizers")
-
-
-def _context(target: Checkpoint, max_model_len: int | None) -> int:
-    context = max_model_len or target.context
-    if context is None:
-        raise InputError(f"{target.label} does not state its context, so set max_model_len")
-    if context > (target.context or context):
-        raise InputError(f"max_model_len is {context}, but {target.label} takes {target.context}")
-    return context

@@ -1,5 +1,6 @@
 """A model as Transformers describes it. What can be refused without weights is refused first."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,8 +25,16 @@ from engine.sampling.packing import DTYPES
 
 
 class Checkpoint:
+    """`limit` shortens the context, or stands in for that of a model that states none."""
+
     def __init__(
-        self, role: str, name: str, revision: str | None, dtype: str, device: torch.device
+        self,
+        role: str,
+        name: str,
+        revision: str | None,
+        dtype: str,
+        device: torch.device,
+        limit: int | None,
     ) -> None:
         self.label = f"{role} {name}"
         self._device = device
@@ -34,35 +43,42 @@ class Checkpoint:
             config = _read_config(self._files)
             self.dtype = _choose_dtype(dtype, config, device)
             self.tokenizer = _read_tokenizer(self._files)
-            generation = _read_generation_config(self._files, config)
+            ends, starts = _read_end_and_start_ids(self._files, config, self.tokenizer)
+            context = _context(config.get_text_config(), limit)
         with self._explaining(f"unsupported architecture {config.model_type} in"):
             skeleton = _skeleton(config, self.dtype)
-            self.shapes: list[LayerShape] = rehearse(skeleton)  # an estimate, until `load`
+            self.shapes: list[LayerShape] = rehearse(skeleton, context or 0)  # exact after `load`
             sizes = [
                 skeleton.get_input_embeddings().weight.shape[0],
                 skeleton.get_output_embeddings().weight.shape[0],
             ]
+        if context is None:
+            raise InputError(f"{self.label} does not state its context, so set max_model_len")
+        self.context = context
         self.weight_bytes: int = sum(each.nbytes for each in skeleton.parameters())
-        self.context = _context(config.get_text_config())
         if self.tokenizer is not None:
             sizes.append(max(self.tokenizer.get_vocab().values()) + 1)
         self.vocab_size: int = min(sizes)
-        self.end_token_ids = self._legal(generation.eos_token_id)
-        bos = self._legal(getattr(self.tokenizer or generation, "bos_token_id", None))
-        self.bos_token_id = bos[0] if bos else None
+        # A config that was cut down from a larger model's often keeps ids that it lacks.
+        self.end_token_ids = tuple(token for token in ends if 0 <= token < self.vocab_size)
+        self.bos_token_id = next((token for token in starts if 0 <= token < self.vocab_size), None)
 
     @property
     def cache_bytes_per_token(self) -> int:
         return sum(shape.numbers_per_token for shape in self.shapes) * self.dtype.itemsize
 
-    def load(self, context: int) -> Model:
-        """The model with its weights, under our attention, checked for `context` tokens."""
+    def fetch_weights(self) -> None:
         with self._explaining("cannot load"):
             self._files.fetch_weights()
+
+    def load(self) -> Model:
+        """The model with its fetched weights, checked and under our attention."""
+        with self._explaining("cannot load"):
             model, report = AutoModelForCausalLM.from_pretrained(
                 self._files.folder,
                 dtype=self.dtype,
                 attn_implementation="eager",  # the plainest form of its own, for the probe
+                generation_config=GenerationConfig(),  # or it would read and judge the model's
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
@@ -74,13 +90,8 @@ class Checkpoint:
                 raise InputError(f"its weights have no {min(absent)} that fits its config.json")
             model.to(self._device)
         with self._explaining(f"unsupported architecture {model.config.model_type} in"):
-            self.shapes = probe(model, self.vocab_size, context)
+            self.shapes = probe(model, self.vocab_size, self.context)
         return model
-
-    def _legal(self, ids: int | list[int] | None) -> tuple[int, ...]:
-        """A config that was cut down from a larger model's often keeps ids that it lacks."""
-        listed = [ids] if isinstance(ids, int) else ids or []
-        return tuple(token for token in listed if 0 <= token < self.vocab_size)
 
     @contextmanager
     def _explaining(self, problem: str) -> Iterator[None]:
@@ -110,10 +121,31 @@ def _read_tokenizer(files: ModelFiles) -> Any:
         raise InputError(f"its tokenizer does not load: {one_line(error)}") from error
 
 
-def _read_generation_config(files: ModelFiles, config: Any) -> Any:
-    if (files.folder / "generation_config.json").is_file():
-        return GenerationConfig.from_pretrained(files.folder)
-    return GenerationConfig.from_model_config(config)
+def _read_end_and_start_ids(
+    files: ModelFiles, config: Any, tokenizer: Any
+) -> tuple[list[int], list[int]]:
+    """Nothing else in a generation config counts, so nothing else in it can fail the load."""
+    path = files.folder / "generation_config.json"
+    try:
+        is_own = path.is_file()
+        settings = (
+            json.loads(path.read_bytes())
+            if is_own
+            else GenerationConfig.from_model_config(config).to_dict()
+        )
+    except ValueError as error:
+        raise InputError(f"its {path.name} does not load: {error}") from None
+    if tokenizer is not None:
+        settings["bos_token_id"] = tokenizer.bos_token_id
+
+    def ids(key: str) -> list[int]:
+        value = settings.get(key)
+        listed = [] if value is None else value if isinstance(value, list) else [value]
+        if any(type(token) is not int for token in listed):
+            raise InputError(f"its {key} must be one or more token ids, not {value!r}")
+        return listed
+
+    return ids("eos_token_id"), ids("bos_token_id")
 
 
 def _choose_dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
@@ -135,15 +167,15 @@ def _skeleton(config: Any, dtype: torch.dtype) -> Model:
         ).eval()
 
 
-def _context(config: Any) -> int | None:
-    """The most tokens that the model takes, if it says.
+def _context(config: Any, limit: int | None) -> int | None:
+    """The most tokens that the model takes, within `limit`.
 
     Past their original length, LongRoPE and dynamic rotary schemes change with the longest sequence
     in the call, which would tie a text to its batch. For the dynamic one, that length is the limit.
     """
-    limits = [getattr(config, "max_position_embeddings", None)]
+    limits = [limit, getattr(config, "max_position_embeddings", None)]
     rope = getattr(config, "rope_parameters", None) or {}
     for scheme in [rope, *rope.values()]:  # one scheme, or one for each type of layer
         if isinstance(scheme, dict) and scheme.get("rope_type") == "longrope":
             limits.append(scheme["original_max_position_embeddings"])
-    return min((limit for limit in limits if limit and limit > 0), default=None)
+    return min((each for each in limits if each and each > 0), default=None)

@@ -68,7 +68,7 @@ class _Recorder:
             )
 
 
-def rehearse(skeleton: Model) -> list[LayerShape]:
+def rehearse(skeleton: Model, context: int) -> list[LayerShape]:
     """The checks that need no weights. Returns an estimate of the cache's shapes, or nothing."""
     config = skeleton.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
@@ -82,7 +82,8 @@ def rehearse(skeleton: Model) -> list[LayerShape]:
     except Exception:
         # A layer that looks at its values, such as a router of experts, cannot run without
         # weights. `probe` repeats every check with them.
-        return recorder.shapes[:1] * int(config.num_hidden_layers)
+        recorder.shapes = recorder.shapes[:1] * config.num_hidden_layers
+    _check_windows(config, recorder.windows, context)
     return recorder.shapes
 
 
@@ -116,7 +117,7 @@ def _probe_ids(model: Model, vocab_size: int, count: int) -> list[int]:
 def _check_windows(config: Any, passed: list[int | None], context: int) -> None:
     """A window that lives only in the model's own mask is too long for the probe to notice."""
     window = getattr(config, "sliding_window", None)
-    if not window or window >= context:
+    if not window or window >= context or not passed:
         return
     if kinds := getattr(config, "layer_types", None):
         layers = zip(kinds, passed, strict=False)

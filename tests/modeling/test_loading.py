@@ -54,9 +54,16 @@ def test_a_model_that_ignores_position_ids_is_caught_by_the_probe(target, monkey
 
 def test_a_window_that_attention_is_not_told_of_limits_the_context(folder):
     edit_config(folder, sliding_window=64)
+    assert tiny.load(folder, max_model_len=64).max_model_len == 64
+    (folder / "model.safetensors").unlink()
     with pytest.raises(ValueError, match="set max_model_len to 64 or less"):
         tiny.load(folder)
-    assert tiny.load(folder, max_model_len=64).max_model_len == 64
+
+
+def test_only_the_token_ids_of_a_generation_config_are_read(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": 9, "num_return_sequences": 3}')
+    result = tiny.load(folder).generate("Hi", SamplingParams(allowed_token_ids=[9]))
+    assert tiny.ids(result) == [[9]]
 
 
 def test_a_rotary_scheme_that_changes_with_length_is_capped(tmp_path):
@@ -78,6 +85,8 @@ def test_remote_code_never_runs(folder):
     [
         (lambda f: (f / "config.json").unlink(), "no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "config.json"),
+        (lambda f: (f / "generation_config.json").write_text("{"), "generation_config.json"),
+        (lambda f: (f / "generation_config.json").write_text('{"eos_token_id": "a"}'), "token ids"),
         (lambda f: (f / "tokenizer.json").write_text("{"), "tokenizer does not load"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "safetensors alone"),
         (lambda f: (f / "model.safetensors").write_text("cut off"), "cannot load model"),
