@@ -1,12 +1,15 @@
 """Renders a conversation with the model's chat template."""
 
+import copy
+import functools
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from engine.detokenizer import Vocabulary
+from transformers import AddedToken
+
 from engine.errors import InputError, one_line
 
 
@@ -16,40 +19,69 @@ class Conversation:
     system: str | None = None  # goes first, unless the messages have their own
 
 
-def encode_chat(
-    conversation: Conversation, tokenizer: Any, check_text: Callable[[str], None]
-) -> list[int]:
-    """The ids up to where the assistant's reply starts.
-
-    Only the template writes special tokens, BOS among them. One that a message spells out stays
+class ChatEncoder:
+    """Only the template writes special tokens, BOS among them. One that a message spells out stays
     text, so that a message cannot end its own turn.
+
+    Each special token has an alias that no user can guess. A message's go through the template as
+    aliases. Then the two spellings trade places, for a tokenizer that knows only the aliases.
     """
-    specials = sorted(Vocabulary(tokenizer).special_ids, key=len, reverse=True)
-    special = re.compile("(" + ("|".join(map(re.escape, specials)) or "(?!)") + ")")
-    mark = secrets.token_hex(16)
-    messages = _checked_messages(conversation)
-    for message in messages:
-        message["content"] = special.sub(
-            lambda found: f"{mark}{specials.index(found[0])}.", message["content"]
-        )
-    try:
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    except Exception as error:  # a template raises whatever it likes
-        raise InputError(f"the chat template refused the messages: {one_line(error)}") from None
 
-    def restore(part: str) -> str:
-        return re.sub(rf"{mark}(\d+)\.", lambda found: specials[int(found[1])], part)
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._mark = secrets.token_hex(16)
+        self._specials = {
+            f"{self._mark}{token_id}.": (token_id, token)
+            for token_id, token in tokenizer.added_tokens_decoder.items()
+            if token.special
+        }
+        self._other_spelling = {
+            alias: token.content for alias, (_, token) in self._specials.items()
+        }
+        self._other_spelling |= {name: alias for alias, name in self._other_spelling.items()}
+        longest_first = sorted(self._other_spelling, key=len, reverse=True)
+        self._spellings = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    check_text(restore(text))
-    token_ids: list[int] = []
-    for part in special.split(text) if mark in text else [text]:
-        token_ids += tokenizer.encode(
-            restore(part),
-            add_special_tokens=False,
-            split_special_tokens=mark in part,
-            verbose=False,
+    def render(self, conversation: Conversation) -> str:
+        """The text up to where the assistant's reply starts, for `encode`."""
+        messages = [
+            message | {key: self._swap(message[key]) for key in ("role", "content")}
+            for message in _checked_messages(conversation)
+        ]
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    messages, tokenize=False, add_generation_prompt=True
+                )
+            )
+        except Exception as error:  # a template raises whatever it likes
+            raise InputError(f"the chat template refused the messages: {one_line(error)}") from None
+
+    def encode(self, text: str) -> list[int]:
+        how = {"add_special_tokens": False, "verbose": False}
+        if self._mark not in text:
+            return list(self._tokenizer.encode(text, **how))
+        tokenizer, real_ids = self._with_aliases
+        token_ids = tokenizer.encode(self._swap(text), split_special_tokens=True, **how)
+        return [real_ids.get(token, token) for token in token_ids]
+
+    def _swap(self, text: str) -> str:
+        return self._spellings.sub(lambda found: self._other_spelling[found[0]], text)
+
+    @functools.cached_property
+    def _with_aliases(self) -> tuple[Any, dict[int, int]]:
+        """A copy of the tokenizer with the aliases as ordinary tokens, and what their ids mean."""
+        tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.add_tokens(
+            [
+                AddedToken(
+                    alias, lstrip=like.lstrip, rstrip=like.rstrip, normalized=like.normalized
+                )
+                for alias, (_, like) in self._specials.items()
+            ]
         )
-    return token_ids
+        ids = tokenizer.convert_tokens_to_ids
+        return tokenizer, {ids(alias): real for alias, (real, _) in self._specials.items()}
 
 
 def _checked_messages(conversation: Conversation) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from engine.chat import Conversation, encode_chat
+from engine.chat import ChatEncoder, Conversation
 from engine.errors import InputError
 
 _NO_TOKENIZER = "the model has no tokenizer, so it takes only token ids"
@@ -22,7 +22,9 @@ class PromptEncoder:
         """At least one id, or an InputError. Their range is for the gate to check."""
         if isinstance(prompt, Conversation):
             self.require_chat_template()
-            token_ids = encode_chat(prompt, self._tokenizer, self._check_text)
+            text = self._chat.render(prompt)
+            self._check_text(text)
+            token_ids = self._chat.encode(text)
         elif isinstance(prompt, str):
             self._check_text(prompt)
             token_ids = self._tokenizer.encode(prompt, verbose=False)
@@ -55,6 +57,10 @@ class PromptEncoder:
             raise InputError(
                 f"the prompt is not valid Unicode: it has the lone surrogate {text[error.start]!a}"
             ) from None
+
+    @functools.cached_property
+    def _chat(self) -> ChatEncoder:
+        return ChatEncoder(self._tokenizer)
 
     @functools.cached_property
     def _longest_token(self) -> int:
