@@ -39,17 +39,13 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
     ) -> list[Result]:
         """A result for each prompt, under one SamplingParams or one each."""
-        listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
-        is_one = bool(listed) and all(isinstance(each, numbers.Integral) for each in listed)
-        return self._run([listed] if is_one else listed, sampling_params)
+        return self._run(_several(prompts, part=numbers.Integral), sampling_params)
 
     def chat(
         self, conversations: Messages | Iterable[Messages], sampling_params: Params = None
     ) -> list[Result]:
         """The assistant's next message in each conversation."""
-        listed: list[Any] = [conversations] if isinstance(conversations, str) else [*conversations]
-        is_one = bool(listed) and all(isinstance(each, Mapping) for each in listed)
-        chats = [Conversation(messages) for messages in ([listed] if is_one else listed)]
+        chats = [Conversation(messages) for messages in _several(conversations, part=Mapping)]
         return self._run(chats, sampling_params)
 
     def stream(
@@ -75,3 +71,12 @@ class LLM:
         if len(each) != len(prompts):
             raise InputError(f"there are {len(prompts)} prompts, but {len(each)} SamplingParams")
         return list(self._engine.results(map(self._engine.requests.build, prompts, each)))
+
+
+def _several(given: Any, part: type) -> list[object]:
+    """`given` as a list of requests. A list whose items are all parts of a request is one."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        return [given]
+    listed = list(given)
+    return [listed] if listed and all(isinstance(each, part) for each in listed) else listed

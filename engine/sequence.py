@@ -63,12 +63,12 @@ class Sequence:
             self.finish("length")
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
-        self.text += self.detokenizer.flush()
-        self.finish_reason, self.stop_reason = reason, stop_reason
+        if not self._extend_text(self.detokenizer.flush()):
+            self.finish_reason, self.stop_reason = reason, stop_reason
 
     def fail(self, cause: str) -> None:
-        self.error = cause
-        self.finish("error")
+        self.text += self.detokenizer.flush()
+        self.finish_reason, self.error = "error", cause
 
     def output(self) -> Output:
         assert self.finish_reason is not None

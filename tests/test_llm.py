@@ -15,7 +15,14 @@ def test_a_prompt_is_text_or_ids_alone_or_in_a_list(plain):
     token_ids = plain.tokenizer.encode("Hi")
     expected = plain.generate(["Hi"], SHORT)
     assert expected[0].prompt_token_ids == token_ids
-    for form in ["Hi", token_ids, [token_ids], numpy.array(token_ids), torch.tensor([token_ids])]:
+    for form in [
+        "Hi",
+        token_ids,
+        [token_ids],
+        numpy.array(token_ids),
+        torch.tensor(token_ids),
+        torch.tensor([token_ids]),
+    ]:
         assert plain.generate(form, SHORT) == expected
     assert plain.generate([]) == []
 
@@ -49,6 +56,14 @@ def test_a_bad_request_fails_alone_with_its_cause(llm, prompt, settings, cause):
     assert [before] == [after] == llm.generate("Hi", SHORT)
     with pytest.raises(ValueError, match=cause):
         list(llm.stream(prompt, SamplingParams(**settings)))
+
+
+@pytest.mark.parametrize("stranger", [{"prompt": "Hi", "role": "user"}, b"Hi", None])
+def test_a_bare_value_of_another_type_is_one_bad_request(plain, stranger):
+    (result,) = plain.generate(stranger)
+    assert "text or a list of token ids" in result.error
+    (result,) = plain.chat(stranger)
+    assert "messages must be a list" in result.error
 
 
 def test_a_bad_call_raises(plain, target):

@@ -32,7 +32,7 @@ def test_a_request_that_can_never_fit_fails_alone_and_is_never_run(plain, target
     fits, too_large = small.generate([PROMPTS[0], [200] * 11], FORTY)
     assert "kv_cache_tokens" in too_large.error
     assert tiny.essence([fits]) == tiny.essence(plain.generate(PROMPTS[:1], FORTY))
-    assert not any(call[-11:] == [200] * 11 for call in calls)
+    assert all(call.count(200) < 11 for call in calls)
 
 
 def test_a_waiting_request_joins_as_soon_as_another_ends(target):

@@ -35,6 +35,12 @@ def test_a_stop_string_is_not_sought_in_the_prompt_or_across_its_end(real):
     assert (output.text, output.finish_reason, output.stop_reason) == ("hellohello", "length", None)
 
 
+def test_a_stop_string_is_found_in_text_that_was_held_back_to_the_end(gpt2):
+    params = forced(4210, stop="\ufffd", max_tokens=2)  # a token that reads as a broken character
+    output = gpt2.generate("Say", params)[0].outputs[0]
+    assert (output.text, output.finish_reason) == ("", "stop")
+
+
 def test_stop_beats_length(real):
     output = real.generate("Say", forced(A, stop=" a a", max_tokens=2))[0].outputs[0]
     assert (output.text, output.token_ids, output.finish_reason) == ("", [A, A], "stop")

@@ -65,7 +65,7 @@ def wrap_prompt(text: str, command: CommandOptions) -> str | Conversation:
 def _parse(line: str) -> dict[str, Any]:
     try:
         line.encode()
-        fields = json.loads(line)
+        fields = json.loads(line.removeprefix("\ufeff"))  # joined files keep their BOMs
     except UnicodeEncodeError:
         raise InputError("not valid UTF-8; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -78,18 +78,19 @@ def _parse(line: str) -> dict[str, Any]:
 
 
 def _fill(row: InputRow, fields: dict[str, Any], command: CommandOptions) -> None:
-    """Fills in `extra` and the id first, so that a failed row's record still has them."""
-    settings = {option.name for option in SamplingParams.declared()}
+    """`extra`, the id, the seed and n go first, so that a failed row's record still has them."""
+    settings = [option.name for option in SamplingParams.declared()]
     ours = {"id", *_PROMPT_FIELDS, *settings}
-    extra = {name: value for name, value in fields.items() if name not in ours}
+    extra = {name: value for name, value in fields.items() if name.replace("-", "_") not in ours}
     row.extra = json.loads(json.dumps(extra), parse_constant=lambda _: None)  # JSON has no NaN
-    given = {name: value for name, value in fields.items() if value is not None}
+    given = {name.replace("-", "_"): value for name, value in fields.items() if value is not None}
 
     row_id = given.get("id", row.id)
     if type(row_id) not in (str, int) and not (type(row_id) is float and math.isfinite(row_id)):
         raise InputError("id must be text or a number")
     row.id = row_id
-    row.params = replace(row.params, **{name: given[name] for name in given if name in settings})
+    for names in (["seed"], ["n"], settings):
+        row.params = replace(row.params, **{name: given[name] for name in names if name in given})
 
     names = [name for name in _PROMPT_FIELDS if name in given]
     if len(names) != 1:

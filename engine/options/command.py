@@ -13,11 +13,13 @@ class CommandOptions(Options):
     )
     input: str | None = option(None, Text("FILE"), "a JSON Lines file with a request a line")
     output: str = option("-", Text("FILE"), "where the results of --input go; - is standard output")
-    chat: bool = option(False, Boolean(), "wrap a plain prompt in the model's chat template")
+    chat: bool | None = option(
+        None, Boolean(), "wrap a plain prompt in the chat template; if unset, only with --system"
+    )
     system: str | None = option(
-        None, Text(may_be_empty=True), "the system message of chats that have none; implies --chat"
+        None, Text(may_be_empty=True), "the system message of chats that have none"
     )
 
     @property
     def wants_chat(self) -> bool:
-        return self.chat or self.system is not None
+        return self.system is not None if self.chat is None else self.chat

@@ -4,6 +4,7 @@ An option's kind decides what its text means. YAML's own guesses would make `1e-
 `no` a boolean, so the file is only composed into nodes, which also leaves aliases unexpanded.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -43,8 +44,8 @@ def _entries(path: str) -> Iterator[tuple[yaml.Node, yaml.Node]]:
         root = yaml.compose(data, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         # An unclosed bracket or quote is noticed at the end of the file, but opens at the context.
-        mark = error.context_mark if "flow" in str(error.context) else None
-        mark = mark or error.problem_mark
+        is_unclosed = re.search("flow|quoted", str(error.context))
+        mark = error.context_mark if is_unclosed else error.problem_mark
         place = f"{path}, line {mark.line + 1}" if mark else path
         cause = ", ".join(part for part in (error.context, error.problem) if part)
         raise InputError(f"{place}: not valid YAML: {cause}") from None

@@ -37,17 +37,23 @@ def read_options(
             section.add_argument(_flag(option.name), **_how_to_parse(option))
 
     namespace, strangers = parser.parse_known_args(arguments)
-    if strangers and strangers[0].startswith("-"):
+    if strangers and re.match("--?[A-Za-z]", strangers[0]):
         known = map(_flag, ["config", *options])
         raise InputError(unknown_option(strangers[0].partition("=")[0], known))
     if strangers:
-        raise InputError(f"unexpected {strangers[0]!r}; put a value with spaces in quotes")
+        raise InputError(
+            f"unexpected {strangers[0]!r}; quote a value that has spaces, "
+            "and write --option=VALUE if it starts with a dash"
+        )
 
     flags = vars(namespace)
     values: dict[str, Any] = {"config": flags.pop("config", [])}
     for path in values["config"]:
         values |= read_config(path, options)
-    return values | {name: options[name].check(value) for name, value in flags.items()}
+    for name, value in flags.items():
+        is_none = value == [None]  # how `none` arrives for a list
+        values[name] = options[name].check(None if is_none else value)
+    return values
 
 
 def _flag(name: str) -> str:

@@ -5,9 +5,9 @@ import math
 import numbers
 import re
 import reprlib
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike, fspath
 from typing import Any
@@ -29,6 +29,10 @@ def _refusal(expected: str, value: object) -> ValueError:
     return ValueError(f"must be {expected}, not {reprlib.repr(value)}")
 
 
+def _none_or(text: str) -> str | None:
+    return None if text.lower() in ("none", "null") else text
+
+
 def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
@@ -40,8 +44,10 @@ class Number(Kind):
     metavar = "X"
 
     def check(self, value: Any) -> float:
-        if _is_number(value) and self.low <= value <= min(self.high, sys.float_info.max):
-            return float(value)
+        # Converted first, since NumPy would round the bounds to a narrow float's own type.
+        with suppress(OverflowError):
+            if _is_number(value) and math.isfinite(value) and self.low <= float(value) <= self.high:
+                return float(value)
         if self.high == math.inf:
             raise _refusal(f"a finite number, {self.low:g} or more", value)
         raise _refusal(f"a number from {self.low:g} to {self.high:g}", value)
@@ -63,7 +69,7 @@ class Integer(Kind):
         # A table with empty cells exports its whole numbers as 5.0.
         is_whole_float = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
         is_whole = is_whole_float or (_is_number(value) and isinstance(value, numbers.Integral))
-        if is_whole and self.low <= value <= self.high:
+        if is_whole and self.low <= int(value) <= self.high:
             return int(value)
         if self.high == math.inf:
             raise _refusal(f"a whole number, {self.low} or more", value)
@@ -73,7 +79,7 @@ class Integer(Kind):
         try:
             return int(text)
         except ValueError:
-            return None if text.lower() in ("none", "null") else text
+            return _none_or(text)
 
 
 class Boolean(Kind):
@@ -172,4 +178,4 @@ class IdMap(Kind):
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
-            return text
+            return _none_or(text)

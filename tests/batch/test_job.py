@@ -69,6 +69,8 @@ def test_chat_wraps_a_plain_prompt_and_leaves_ids_alone(job, plain):
     records = job(content, "--system", "Be brief").records
     assert [record["prompt_tokens"] for record in records] == [len(token_ids)] * 4
     assert all(record["outputs"] == records[0]["outputs"] for record in records)
+    unwrapped = job(content, "--system", "Be brief", "--no-chat").records
+    assert [record["prompt_tokens"] for record in unwrapped] == [3] + [len(token_ids)] * 3
 
 
 @pytest.mark.parametrize(
@@ -79,9 +81,10 @@ def test_chat_wraps_a_plain_prompt_and_leaves_ids_alone(job, plain):
         CLEAN.replace("\n", "\r\n"),
         "\n" + CLEAN.replace("\n", "\n \t\n\n"),
         CLEAN.rstrip(),
+        CLEAN.replace("\n", "\n\ufeff", 1),
         CLEAN.replace("\u2028", "\\u2028"),
     ],
-    ids=["BOM", "UTF-16", "CRLF", "blank lines", "no last newline", "escaped U+2028"],
+    ids=["BOM", "UTF-16", "CRLF", "blank lines", "no last newline", "joined", "escaped U+2028"],
 )
 def test_a_file_as_people_save_it_reads_as_the_clean_one(job, saved):
     assert job(saved)[:2] == job(CLEAN)[:2]
@@ -119,8 +122,11 @@ def test_a_bad_row_becomes_an_error_record_between_good_ones(job, line, cause):
 
 
 def test_a_failed_row_keeps_its_id_and_other_fields(job):
-    (record,) = job(lines({"id": "x", "prompt": "a", "top_p": 7, "team": [1]})).records
-    assert (record["id"], record["extra"]) == ("x", {"team": [1]})
+    row = {"id": "x", "prompt": "a", "top-p": 7, "seed": 5, "n": 2, "team": [1]}
+    (record,) = job(lines(row)).records
+    assert "top_p must be" in record["error"]
+    assert (record["id"], record["seed"], record["extra"]) == ("x", 5, {"team": [1]})
+    assert len(record["outputs"]) == 2
 
 
 def test_no_depth_of_nesting_crashes_the_job(job):

@@ -65,6 +65,7 @@ def test_a_config_with_a_bom_and_crlf_reads_as_the_clean_one(config, encoding):
         ("temperature: .nan", "line 1: temperature must be"),
         ("n: 1\nstop: [a, b\nseed: 1\n", "line 2: not valid YAML"),
         ("n: 1\n\ttop_k: 2", "line 2: not valid YAML"),
+        ("stop: 'a\nn: 1\n", "line 1: not valid YAML"),
         ("- top_k", "line 1: expected lines of"),
         ("stop: &a [*a, *a]", "line 1: .*single value"),
         ("model: !!python/object/apply:os.getcwd []", "line 1: .*single value"),
@@ -92,6 +93,12 @@ def test_later_configs_win_and_flags_win_even_with_zero(config):
     }
 
 
+def test_none_undoes_a_configs_value(config):
+    earlier = config("logit_bias: {1: 2}\nallowed_token_ids: [1]\nseed: 1")
+    values = read(earlier, "--logit-bias", "none", "--allowed-token-ids", "none", "--seed", "none")
+    assert values == {"logit_bias": None, "allowed_token_ids": None, "seed": None}
+
+
 def test_flags_take_lists_json_and_negative_numbers():
     values = read(
         *("--stop", "a", "1", "--stop", "b", "--logit-bias", '{"5": -1}'),
@@ -113,6 +120,7 @@ def test_flags_take_lists_json_and_negative_numbers():
         (["--top-p", "high"], "top_p must be a number from 0 to 1, not 'high'"),
         (["--top-p"], "expected one argument"),
         (["--logit-bias", "{5: 1}"], "logit_bias must be a mapping"),
+        (["--stop", "---"], "write --option=VALUE"),
         (["--model", "a", "b"], "unexpected 'b'"),
     ],
 )

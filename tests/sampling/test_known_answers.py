@@ -59,3 +59,14 @@ def test_draws_are_the_known_tokens(backend, dtype, known_answers):
         batch = SamplingBatch([params] * 24, [prompt] * 24, [output] * 24)
         out = sample(logits, batch, torch.arange(24), backend=backend)
         assert out.token_ids.tolist() == case["token_ids"], case["settings"]
+
+
+@pytest.mark.parametrize(
+    ("seed", "position", "bits"), [(0, 1477427040, 0), (1, 4126510883, 2**32 - 1)]
+)
+def test_a_masked_token_never_wins_when_the_noise_bits_are_extreme(backend, seed, position, bits):
+    assert noise.philox(torch.tensor([0, position, 0, 0]).unbind(), (seed, 0))[0] == bits
+    # Row i has token i alone, so the first block's luckiest token is masked in all rows but one.
+    logits = torch.full((65, 65), -torch.inf).fill_diagonal_(0)
+    batch = SamplingBatch([SamplingParams(seed=seed)] * 65)
+    assert sample(logits, batch, position, backend=backend).token_ids.tolist() == list(range(65))
