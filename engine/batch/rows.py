@@ -43,8 +43,9 @@ def read_lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
 def read_rows(
     file: io.BufferedReader, defaults: SamplingParams, command: CommandOptions
 ) -> Iterator[InputRow]:
+    unseeded = replace(defaults, seed=None)
     for index, (number, line) in enumerate(read_lines(file)):
-        row = InputRow(number, index, replace(defaults, seed=None))
+        row = InputRow(number, index, unseeded)
         try:
             _fill(row, _parse(line), command)
         except InputError as error:
@@ -90,7 +91,8 @@ def _fill(row: InputRow, fields: dict[str, Any], command: CommandOptions) -> Non
         raise InputError("id must be text or a number")
     row.id = row_id
     for names in (["seed"], ["n"], settings):
-        row.params = replace(row.params, **{name: given[name] for name in names if name in given})
+        if changes := {name: given[name] for name in names if name in given}:
+            row.params = replace(row.params, **changes)
 
     names = [name for name in _PROMPT_FIELDS if name in given]
     if len(names) != 1:

@@ -1,6 +1,7 @@
 """An option is a dataclass field. Its keyword, flag, YAML key and row field follow from that."""
 
 import difflib
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -41,8 +42,9 @@ class Options:
             object.__setattr__(self, declared.name, declared.check(getattr(self, declared.name)))
 
     @classmethod
-    def declared(cls) -> list[Option]:
-        return [Option(each.name, each.default, **each.metadata) for each in fields(cls)]
+    @functools.cache
+    def declared(cls) -> tuple[Option, ...]:
+        return tuple(Option(each.name, each.default, **each.metadata) for each in fields(cls))
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
