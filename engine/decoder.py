@@ -9,7 +9,7 @@ from engine.logprobs import logprobs_at
 from engine.modeling.attention import Feed
 from engine.modeling.runner import Runner
 from engine.results import Logprobs
-from engine.sampling.gate import Draws, Gate, Row, RowError
+from engine.sampling.gate import Draws, Gate, RowError
 from engine.scheduler import Work
 from engine.sequence import Sequence
 from engine.spec_decode.draft_model import DraftModel
@@ -39,9 +39,7 @@ class Decoder:
         for work, draft in zip(batch, drafts, strict=True):
             feeds.append(_feed(work, draft))
             if work.draws:
-                sequence = work.sequence
-                row = Row(sequence.params, sequence.prompt_ids, sequence.output_ids)
-                rows += rows_to_verify(row, draft)
+                rows += rows_to_verify(work.sequence, draft)
 
         drawn, scored = self.target.forward(feeds)
         draws = self.gate.draw(drawn, rows)
@@ -82,8 +80,9 @@ def _feed(work: Work, draft: list[int]) -> Feed:
     scored = range(0)
     if sequence.params.prompt_logprobs is not None:
         # Position p scores token p + 1. What was scored before a preemption is not scored again.
-        scored = range(len(sequence.prompt_logprobs), len(sequence.prompt_ids))
-        scored = range(scored.start - 1, min(scored.stop - 1, work.end))
+        scored = range(
+            len(sequence.prompt_logprobs) - 1, min(len(sequence.prompt_ids) - 1, work.end)
+        )
     token_ids = sequence.token_ids[sequence.cached : work.end] + draft
     return Feed(
         token_ids, sequence.cached, work.blocks, len(draft) + 1 if work.draws else 0, scored

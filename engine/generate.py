@@ -27,7 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         values = read_options(arguments, _GROUPS, **_ABOUT)
         command, options = CommandOptions.pick(values), EngineOptions.pick(values)
-        _check_call(command, options, values.get("config", []))
+        _check_call(command, options, values["config"])
 
         from engine.command import run
 

@@ -57,7 +57,7 @@ class Scheduler:
         self._running.remove(sequence)
 
     def close(self) -> None:
-        for sequence in [*self._running, *self._waiting]:
+        for sequence in self._running:  # a waiting one holds no blocks
             self._pool.release(sequence)
 
     def _admit(self) -> bool:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from engine.modeling.attention import Feed
 from engine.modeling.runner import Runner
-from engine.sampling.gate import Gate, Row, first_illegal
+from engine.sampling.gate import Gate, first_illegal
 from engine.scheduler import STEP_TOKENS, Work
+from engine.spec_decode.verify import row_after
 
 
 class DraftModel:
@@ -29,12 +30,7 @@ class DraftModel:
         while active:
             feeds = [self._feed(work, work.end, draft, drawn=1) for work, draft in active]
             logits, _ = self._runner.forward(feeds)
-            rows = [
-                Row(
-                    work.sequence.params, work.sequence.prompt_ids, work.sequence.output_ids + draft
-                )
-                for work, draft in active
-            ]
+            rows = [row_after(work.sequence, draft) for work, draft in active]
             draws = self._gate.draw(self._as_wide_as_target(logits), rows)
             extended = []
             for row, (work, draft) in enumerate(active):
