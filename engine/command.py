@@ -63,7 +63,7 @@ def _run_prompt(prompt: object, plan: Plan, params: SamplingParams) -> int:
     print(file=sys.stderr)
     if error := request.result().error:
         print(f"error: {error}", file=sys.stderr)
-    print(_summary(engine.stats, start, request.seed), file=sys.stderr)
+    print(_summary(engine.stats, plan, start, request.seed), file=sys.stderr)
     return SOME_FAILED if error else 0
 
 
@@ -82,7 +82,7 @@ def _run_file(path: str, command: CommandOptions, plan: Plan, params: SamplingPa
         start = time.perf_counter()
         with _open_output(command.output) as out:
             tally = run_job(engine, read_rows(file, params, command), total, out)
-    summary = _summary(engine.stats, start, params.seed or 0)
+    summary = _summary(engine.stats, plan, start, params.seed or 0)
     print(f"{tally.rows} rows, {tally.failed} failed | {summary}", file=sys.stderr)
     return SOME_FAILED if tally.failed else 0
 
@@ -100,12 +100,14 @@ def _open_output(path: str) -> Iterator[BinaryIO]:
         raise
 
 
-def _summary(stats: Stats, start: float, seed: int) -> str:
+def _summary(stats: Stats, plan: Plan, start: float, seed: int) -> str:
     rate = stats.generated_tokens / (time.perf_counter() - start)
     parts = [f"{stats.generated_tokens} tokens, {rate:.1f} tokens/s"]
     if stats.drafted_tokens:
         share = stats.accepted_tokens / stats.drafted_tokens
         parts.append(f"{share:.0%} of {stats.drafted_tokens} drafted tokens accepted")
+    if plan.candidate_window is not None:
+        parts.append("verify candidates (lossy)")
     parts += [f"seed {seed}", f"sampler {stats.sampler_backend}"]
     if stats.illegal_ids:
         parts.append(f"{stats.illegal_ids} illegal ids stopped")

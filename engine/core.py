@@ -10,6 +10,7 @@ from engine.modeling.runner import Runner
 from engine.plan import Plan
 from engine.request import Request
 from engine.results import Result, Stats
+from engine.running_batch import RunningBatch
 from engine.sampling.gate import Gate
 from engine.sequence import Sequence
 from engine.spec_decode.draft_model import DraftModel
@@ -33,8 +34,9 @@ class Engine:
             draft_model = DraftModel(runner, draft.context, gate, target.vocab_size)
         runner = Runner(target_weights, target.shapes, target.vocab_size, blocks)
 
+        running, vocabulary = RunningBatch(plan.device), self.requests.vocabulary
         self.loop = StepLoop(
-            Decoder(runner, draft_model, gate, self.requests.vocabulary),
+            Decoder(runner, draft_model, gate, running, vocabulary, plan.candidate_window),
             BlockPool(blocks),
             options.max_batch_size,
             options.draft_tokens if draft else 0,

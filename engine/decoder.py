@@ -1,18 +1,23 @@
 """One step's tensor work. Prefill, decoding and verification are the same call."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
 from engine.detokenizer import Vocabulary
-from engine.logprobs import logprobs_at
+from engine.logprobs import PendingLogprobs
 from engine.modeling.attention import Feed
 from engine.modeling.runner import Runner
 from engine.results import Logprobs
+from engine.running_batch import RunningBatch
 from engine.sampling.gate import Draws, Gate, RowError
+from engine.sampling.packing import as_longs
+from engine.sampling.readback import Readback
 from engine.scheduler import Work
 from engine.sequence import Sequence
 from engine.spec_decode.draft_model import DraftModel
+from engine.spec_decode.proposal import Proposal
 from engine.spec_decode.verify import rows_to_verify, verified_tokens
 
 
@@ -26,64 +31,101 @@ class Outcome:
     error: str | None = None
 
 
+class _Pending(NamedTuple):
+    """One sequence's part of a step, before the host has read it."""
+
+    rows: range  # of the sampler's call
+    scored_ids: list[int]
+    prompt_logprobs: PendingLogprobs | None
+    logprobs: PendingLogprobs | None
+
+
 @dataclass(frozen=True)
 class Decoder:
     target: Runner
     draft_model: DraftModel | None
     gate: Gate
+    running: RunningBatch
     vocabulary: Vocabulary
+    candidate_window: int | None  # None verifies exactly
 
     def decode(self, batch: list[Work]) -> list[Outcome]:
-        drafts = self.draft_model.propose(batch) if self.draft_model else [[] for _ in batch]
-        feeds, rows = [], []
-        for work, draft in zip(batch, drafts, strict=True):
-            feeds.append(_feed(work, draft))
-            if work.draws:
-                rows += rows_to_verify(work.sequence, draft)
+        readback = Readback()
+        drawing = [work for work in batch if work.draws]
+        places = {work.sequence: place for place, work in enumerate(drawing)}
+        self.running.update(list(places), max(work.lookahead for work in batch))
+        proposal = self._propose(drawing, readback)
 
+        feeds = [_feed(work, proposal, places.get(work.sequence)) for work in batch]
         drawn, scored = self.target.forward(feeds)
-        draws = self.gate.draw(drawn, rows)
+        rows = rows_to_verify(self.running, proposal, self.candidate_window)
+        draws = self.gate.draw(drawn, rows, self.target.vocab_size, readback)
+        pending = _queue_logprobs(batch, feeds, drawn, scored, draws, readback)
 
-        outcomes, first_row = [Outcome(draft) for draft in drafts], 0
-        prompt_logits = scored.split([len(feed.scored) for feed in feeds])
-        for work, feed, logits, outcome in zip(batch, feeds, prompt_logits, outcomes, strict=True):
-            try:
-                self._score_prompt(work.sequence, feed.scored, logits, outcome)
-                if work.draws:
-                    self._read_tokens(work.sequence, draws, drawn, first_row, outcome)
-            except RowError as error:
-                outcome.error = str(error)
-            first_row += feed.drawn
-        return outcomes
+        # All is queued by now, so the first thing read is the step's one wait for the device.
+        drafts = [proposal.read(places[work.sequence]) if work.draws else [] for work in batch]
+        return [self._read(draws, *each) for each in zip(pending, drafts, strict=True)]
 
-    def _score_prompt(
-        self, sequence: Sequence, positions: range, logits: Tensor, outcome: Outcome
-    ) -> None:
-        count = sequence.params.prompt_logprobs or 0
-        for position, row in zip(positions, logits, strict=True):
-            chosen = sequence.prompt_ids[position + 1]
-            outcome.prompt_logprobs.append(logprobs_at(row, chosen, count, self.vocabulary))
+    def _propose(self, drawing: list[Work], readback: Readback) -> Proposal:
+        if self.draft_model is None:
+            return Proposal([0] * len(drawing), self.target.model.device)
+        return self.draft_model.propose(drawing, self.running, readback)
 
-    def _read_tokens(
-        self, sequence: Sequence, draws: Draws, logits: Tensor, first_row: int, outcome: Outcome
-    ) -> None:
-        count = sequence.params.logprobs
-        for row, token in enumerate(verified_tokens(draws, first_row, outcome.draft), first_row):
-            logprobs = None
-            if count is not None:
-                logprobs = logprobs_at(logits[row], token, count, self.vocabulary)
-            outcome.tokens.append((token, logprobs))
+    def _read(self, draws: Draws, pending: _Pending, draft: list[int]) -> Outcome:
+        outcome = Outcome(draft)
+        try:
+            if pending.prompt_logprobs:
+                for row, token in enumerate(pending.scored_ids):
+                    logprobs = pending.prompt_logprobs.at(row, token, self.vocabulary)
+                    outcome.prompt_logprobs.append(logprobs)
+            if pending.rows:
+                for row, token in enumerate(verified_tokens(draws, pending.rows.start, draft)):
+                    own = None
+                    if pending.logprobs:
+                        own = pending.logprobs.at(row, token, self.vocabulary)
+                    outcome.tokens.append((token, own))
+        except RowError as error:
+            outcome.error = str(error)
+        return outcome
 
 
-def _feed(work: Work, draft: list[int]) -> Feed:
+def _feed(work: Work, proposal: Proposal, place: int | None) -> Feed:
     sequence = work.sequence
-    scored = range(0)
-    if sequence.params.prompt_logprobs is not None:
-        # Position p scores token p + 1. What was scored before a preemption is not scored again.
-        scored = range(
-            len(sequence.prompt_logprobs) - 1, min(len(sequence.prompt_ids) - 1, work.end)
-        )
-    token_ids = sequence.token_ids[sequence.cached : work.end] + draft
+    token_ids = sequence.token_ids[sequence.cached : work.end]
+    drawn = 0 if place is None else proposal.lengths[place] + 1
+    drafted = proposal.on_device(place) if place is not None and drawn > 1 else None
     return Feed(
-        token_ids, sequence.cached, work.blocks, len(draft) + 1 if work.draws else 0, scored
+        token_ids, sequence.cached, work.blocks, drawn, _scored(sequence, work.end), drafted
     )
+
+
+def _scored(sequence: Sequence, end: int) -> range:
+    """Position p scores token p + 1. What was scored before a preemption is not scored again."""
+    if sequence.params.prompt_logprobs is None:
+        return range(0)
+    return range(len(sequence.prompt_logprobs) - 1, min(len(sequence.prompt_ids) - 1, end))
+
+
+def _queue_logprobs(
+    batch: list[Work],
+    feeds: list[Feed],
+    drawn: Tensor,
+    scored: Tensor,
+    draws: Draws,
+    readback: Readback,
+) -> list[_Pending]:
+    pending, start = [], 0
+    prompt_logits = scored.split([len(feed.scored) for feed in feeds])
+    for work, feed, logits in zip(batch, feeds, prompt_logits, strict=True):
+        params, end = work.sequence.params, start + feed.drawn
+        scored_ids = [work.sequence.prompt_ids[position + 1] for position in feed.scored]
+        of_prompt = of_output = None
+        if scored_ids:
+            chosen = as_longs(scored_ids, logits.device)
+            of_prompt = PendingLogprobs(logits, chosen, params.prompt_logprobs or 0, readback)
+        if feed.drawn and params.logprobs is not None:
+            chosen = draws.safe_ids[start:end]
+            of_output = PendingLogprobs(drawn[start:end], chosen, params.logprobs, readback)
+        pending.append(_Pending(range(start, end), scored_ids, of_prompt, of_output))
+        start = end
+    return pending

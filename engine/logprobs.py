@@ -7,27 +7,43 @@ from torch import Tensor
 
 from engine.detokenizer import Vocabulary
 from engine.results import Logprob, Logprobs
+from engine.sampling.candidates import first_ids
 from engine.sampling.gate import CAUSES, RowError
 from engine.sampling.output import Status
+from engine.sampling.readback import Readback
+
+ROWS_AT_ONCE = 8  # bounds the temporaries of a long prompt
 
 
-def logprobs_at(logits: Tensor, chosen: int, count: int, vocabulary: Vocabulary) -> Logprobs:
-    """The chosen token and the `count` best of one row. Ranks follow the sampler's order."""
-    logits = logits.float()
-    logprobs = logits.log_softmax(0)
-    if math.isnan(logprobs[chosen]):
-        raise RowError(CAUSES[Status.BAD_LOGITS])
+class PendingLogprobs:
+    """Each row's chosen token and its `count` best, found on the device for a later read."""
 
-    own = logits[chosen]
-    ranks = {chosen: 1 + int((logits[:chosen] >= own).sum() + (logits[chosen:] > own).sum())}
-    if count:
-        # topk alone would break ties in no fixed way.
-        least = logits.topk(min(count, len(logits))).values[-1]
-        ids = torch.nonzero(logits >= least)[:, 0]
-        best = ids[logits[ids].argsort(descending=True, stable=True)[:count]]
-        ranks |= {token: rank for rank, token in enumerate(best.tolist(), 1)}
-    values = logprobs[list(ranks)].tolist()
-    return {
-        token: Logprob(value, rank, vocabulary.spell(token))
-        for (token, rank), value in zip(ranks.items(), values, strict=True)
-    }
+    def __init__(self, logits: Tensor, chosen: Tensor, count: int, readback: Readback) -> None:
+        self._logits, self._chosen, self._count = logits, chosen, count
+        parts = zip(logits.split(ROWS_AT_ONCE), chosen.split(ROWS_AT_ONCE), strict=True)
+        self._read = readback.add(torch.cat([self._table(*part) for part in parts]))
+
+    def at(self, row: int, chosen: int, vocabulary: Vocabulary) -> Logprobs:
+        rank, *pairs = self._read(row)
+        if pairs[0] != chosen:  # the gate drew this row again
+            own = self._chosen.new_tensor([chosen])
+            rank, *pairs = self._table(self._logits[row : row + 1], own)[0].tolist()
+        token_ids, values = [int(token) for token in pairs[::2]], pairs[1::2]
+        if math.isnan(values[0]):
+            raise RowError(CAUSES[Status.BAD_LOGITS])
+        ranks = [int(rank), *range(1, len(token_ids))]
+        return {
+            token: Logprob(value, rank, vocabulary.spell(token))
+            for token, value, rank in zip(token_ids, values, ranks, strict=True)
+        }
+
+    def _table(self, logits: Tensor, chosen: Tensor) -> Tensor:
+        """The chosen token's rank in the sampler's order, then pairs of an id and its logprob."""
+        logits, ids = logits.float(), chosen[:, None]
+        own = logits.gather(1, ids)
+        has_lower_id = torch.arange(logits.shape[1], device=logits.device) < ids
+        ranks = 1 + torch.where(has_lower_id, logits >= own, logits > own).sum(1, keepdim=True)
+        if self._count:
+            ids = torch.cat([ids, first_ids(logits, self._count)], dim=1)
+        pairs = torch.stack([ids.double(), logits.log_softmax(1).gather(1, ids).double()], dim=2)
+        return torch.cat([ranks.double(), pairs.flatten(1)], dim=1)

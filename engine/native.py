@@ -1,11 +1,10 @@
-"""Finds and loads the compiled CPU library that suits this processor."""
+"""Finds and loads the compiled libraries."""
 
 import ctypes
 import functools
 import importlib.metadata
 import os
 import warnings
-from dataclasses import dataclass
 
 from engine.errors import InputError
 
@@ -13,14 +12,17 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # each needs more than the on
 OVERRIDE = "TOKENRACE_INSTRUCTION_SET"
 
 
-class NotBuiltError(InputError):
-    """A native library is missing, or does not belong to this source."""
+class UnavailableError(InputError):
+    """A native library is missing, is out of date, or cannot do this work."""
 
 
-@dataclass(frozen=True)
 class Library:
-    instruction_set: str
-    functions: ctypes.CDLL
+    def __init__(self, path: str, instruction_set: str) -> None:
+        self.instruction_set = instruction_set
+        self.functions = functions = ctypes.CDLL(path)
+        self.layout = functions.tokenrace_call_size(), functions.tokenrace_row_size()
+        if instruction_set == "cuda":
+            functions.tokenrace_launch.restype = ctypes.c_char_p
 
 
 @functools.cache
@@ -30,24 +32,34 @@ def cpu_library() -> Library:
     name = os.environ.get(OVERRIDE) or supported[-1]
     if name not in supported:
         raise InputError(f"{OVERRIDE} is {name!r}, but this processor runs {', '.join(supported)}")
-    functions = _load(name)
-    if not functions.tokenrace_has_threads():
+    library = _load(name)
+    if not library.functions.tokenrace_has_threads():
         message = "tokenrace was built without OpenMP, so its CPU sampler uses one thread"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return Library(name, functions)
+    return library
+
+
+@functools.cache
+def cuda_library() -> Library:
+    return _load("cuda")
 
 
 def supported_instruction_sets() -> tuple[str, ...]:
-    return INSTRUCTION_SETS[: _load("portable").tokenrace_instruction_sets()]
+    return INSTRUCTION_SETS[: _load("portable").functions.tokenrace_instruction_sets()]
 
 
-def _load(instruction_set: str) -> ctypes.CDLL:
+def _load(instruction_set: str) -> Library:
+    is_cuda = instruction_set == "cuda"
+    backend = "cuda" if is_cuda else "cpu"
+    stem = "libtokenrace_cuda" if is_cuda else f"libtokenrace_cpu_{instruction_set}"
     # A clone's engine/ hides the installed package, so the library is not beside this file.
     for distribution in importlib.metadata.distributions(name="tokenrace"):
         for file in distribution.files or ():
-            if file.stem == f"libtokenrace_cpu_{instruction_set}":
+            if file.stem == stem:
                 try:
-                    return ctypes.CDLL(str(file.locate()))
+                    return Library(str(file.locate()), instruction_set)
                 except OSError as error:
-                    raise NotBuiltError(f"the native CPU sampler does not load: {error}") from None
-    raise NotBuiltError("the native CPU sampler is not built; `pip install .` builds it")
+                    message = f"the {backend} sampler does not load: {error}"
+                    raise UnavailableError(message) from None
+    remedy = "`pip install .` builds it" + (" if nvcc is on the PATH" if is_cuda else "")
+    raise UnavailableError(f"the {backend} sampler is not built; {remedy}")

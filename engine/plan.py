@@ -17,9 +17,9 @@ class Plan:
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
         self.device = device = _choose_device(options.device)
-        self.backend = choose_backend(options.sampler, device)
         model, limit = str(options.model), options.max_model_len
         self.target = Checkpoint("model", model, options.revision, options.dtype, device, limit)
+        self.backend = choose_backend(options.sampler, device, self.target.vocab_size)
         self.context = self.target.context
         if limit is not None and limit > self.context:
             raise InputError(f"max_model_len is {limit}, but model {model} takes {self.context}")
@@ -29,6 +29,9 @@ class Plan:
                 "draft", options.draft, None, options.dtype, device, self.context
             )
             _require_one_tokenizer(self.target, self.draft)
+        self.candidate_window = None  # unless drafted candidates may win, which is lossy
+        if self.draft and options.draft_tokens and options.verify == "candidates":
+            self.candidate_window = min(options.candidate_window, self.target.vocab_size)
         self.checkpoints = [self.draft, self.target] if self.draft else [self.target]
         self.encoder = PromptEncoder(self.target.tokenizer, self.target.bos_token_id, self.context)
         self._memory = device_memory(device)
@@ -58,11 +61,11 @@ class Plan:
 def _choose_device(name: str) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "auto":
-        return torch.device("cuda" if gpus else "cpu")
+        name = "cuda" if gpus else "cpu"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= gpus:
         raise InputError(f"device is {name}, but torch finds {gpus} GPUs")
-    return device
+    return torch.empty(0, device=device).device  # resolves "cuda" to "cuda:0"
 
 
 def _require_one_tokenizer(target: Checkpoint, draft: Checkpoint) -> None:

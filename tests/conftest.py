@@ -2,9 +2,30 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from engine import LLM
-from tests import tiny
+from tests import emulator, tiny
+
+
+def pytest_addoption(parser):
+    parser.addoption("--need-gpu", action="store_true", help="fail GPU tests if there is no GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        (pytest.fail if item.config.getoption("need_gpu") else pytest.skip)("there is no GPU")
+    if item.get_closest_marker("thousands_of_rows") and "emulator" in item.name:
+        pytest.skip("too many rows for the emulator")
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Where the CUDA backend runs."""
+    if request.param == "gpu":
+        return "cuda"
+    emulator.install(monkeypatch, "random")
+    return "cpu"
 
 
 @pytest.fixture(scope="session")

@@ -48,24 +48,29 @@ struct BlockNoise {
   int32_t leader;
 };
 
+enum Stream : uint32_t { kOfBlocks = 0, kOfTokens = 1 };
+
 struct Noise {
   uint64_t key;
   uint32_t position;
 
   template <class Word, class Product = WideProduct>
-  TOKENRACE_SHARED Words<Word> block_bits(Word block) const {
-    return philox<Word, Product>({{block, Word{} + position, Word{}, Word{}}}, key);
+  TOKENRACE_SHARED Words<Word> bits(Word index, Stream stream) const {
+    return philox<Word, Product>({{index, Word{} + position, Word{} + uint32_t{stream}, Word{}}},
+                                 key);
   }
 
   TOKENRACE_SHARED BlockNoise of_block(int32_t block) const {
-    const auto bits = block_bits<uint32_t>(block);
-    return {exponential(bits.at[0]) / kBlockSize, static_cast<int32_t>(bits.at[1] % kBlockSize)};
+    const auto own = bits<uint32_t>(block, kOfBlocks);
+    return {exponential(own.at[0]) / kBlockSize, static_cast<int32_t>(own.at[1] % kBlockSize)};
   }
 
   TOKENRACE_SHARED float of_token(int32_t id, BlockNoise block) const {
     if (id % kBlockSize == block.leader) return block.floor;
-    const auto bits = philox<uint32_t>({{static_cast<uint32_t>(id / 4), position, 1, 0}}, key);
-    return block.floor + exponential(bits.at[id % 4]);
+    const auto four = bits<uint32_t>(id / 4, kOfTokens);
+    // On a GPU, an index that is not a constant would move the words from registers to memory.
+    const uint32_t even = id & 2 ? four.at[2] : four.at[0], odd = id & 2 ? four.at[3] : four.at[1];
+    return block.floor + exponential(id & 1 ? odd : even);
   }
 };
 

@@ -23,9 +23,17 @@ struct Prefix {
 
 TOKENRACE_SHARED Prefix before(Token token) { return {token.logit, token.id}; }
 
+TOKENRACE_SHARED bool holds(Prefix prefix, Token token) {
+  return token.logit > prefix.logit || (token.logit == prefix.logit && token.id < prefix.end);
+}
+
 TOKENRACE_SHARED Prefix shorter(Prefix a, Prefix b) {
   return a.logit > b.logit || (a.logit == b.logit && a.end < b.end) ? a : b;
 }
+
+// More than the relative error of a quick weight or a sum of them. A bound that is widened by it
+// never changes a result.
+constexpr float kSlack = 1.0001f;
 
 TOKENRACE_SHARED float weight(float logit, float max, float temperature) {
   return expf((logit - max) / temperature);

@@ -3,6 +3,7 @@
 #include <cfenv>
 #include <new>
 
+#include "common/exports.h"
 #include "cpu/sampler.h"
 
 namespace tokenrace {
@@ -53,8 +54,6 @@ bool sample_rows(const SampleCall& call, int32_t threads) {
 }  // namespace
 }  // namespace tokenrace
 
-#define TOKENRACE_EXPORT extern "C" __attribute__((visibility("default")))
-
 // Returns 0 if memory ran out. The rows that it did not reach keep their status.
 TOKENRACE_EXPORT int32_t tokenrace_sample(const tokenrace::SampleCall* call, int32_t threads) {
   using namespace tokenrace;
@@ -85,10 +84,6 @@ TOKENRACE_EXPORT int32_t tokenrace_has_threads() {
   return false;
 #endif
 }
-
-// Python compares these with its own, since a stale library would misread every pointer.
-TOKENRACE_EXPORT int32_t tokenrace_call_size() { return sizeof(tokenrace::SampleCall); }
-TOKENRACE_EXPORT int32_t tokenrace_row_size() { return sizeof(tokenrace::RowSettings); }
 
 // The parts of the noise, so that each build can be held to known answers.
 TOKENRACE_EXPORT void tokenrace_philox(uint32_t* words, uint64_t key) {

@@ -1,92 +1,123 @@
 // The exponential race: the token with the largest weight / noise wins. No token scores more than
 // its block's largest weight over its block's least noise, so nearly all blocks stay closed.
+//
+// Vectors only rule tokens out, by bounds on log2(score). Scores themselves are scalar, and so the
+// same on every instruction set.
 #pragma once
 
 #include <vector>
 
+#include "cpu/noise_bounds.h"
 #include "cpu/row.h"
+#include "cpu/shortlist.h"
 #include "cpu/weights.h"
 
 namespace tokenrace {
 
-template <class Element>
 class Race {
  public:
-  explicit Race(const Row<Element>& row) : row_(row), bounds_(row.padded_blocks()) {}
+  explicit Race(int32_t blocks) : log2_floors_(blocks) {}
 
-  // Bounds every block's score. exponential(r) exceeds r / 2^32, so this needs no logarithm.
-  void start(Noise noise, float temperature) {
+  void open(Noise noise) {
     noise_ = noise;
-    temperature_ = temperature;
-    const Weights weights(row_.max(), temperature);
-    for (int32_t b = 0; b < row_.padded_blocks(); b += kLanes) {
-      const Floats uniform = __builtin_convertvector(Ints(floor_bits(b) >> 1), Floats) + 0.25f;
-      const Floats least_noise = uniform * (0x1p-31f / kBlockSize);
-      store(&bounds_[b], weights.of(row_.maxima(b)) * kSlack / least_noise);
-    }
+    drawn_ = 0;
   }
 
-  // The best of `first` and the prefix. Starting from a real token, it always has an answer.
-  Token winner(Token first, Prefix prefix) {
-    best_ = first;
-    best_score_ = 1 / noise_.of_token(first.id, noise_.of_block(first.id / kBlockSize));
+  // Bounds the noise of the next kLanes blocks. A race draws whatever has not been drawn ahead.
+  TOKENRACE_INLINE void draw_floors() {
+    const Floats least = least_noise_of_blocks(noise_, drawn_ + lane_numbers());
+    store(&log2_floors_[drawn_], log2_at_most(least));
+    drawn_ += kLanes;
+  }
+
+  void start(Token first, float temperature) {
+    temperature_ = temperature;
+    first_ = {first, 1 / noise_of(first.id)};
+  }
+
+  // The best of the first token and the prefix. Starting from a real token, it always has an
+  // answer.
+  Token winner(const Shortlist& tokens, Prefix prefix) {
+    take_lead(first_);
+    judge(tokens, Threshold(prefix));
+    return best_.token;
+  }
+
+  template <class Element>
+  Token winner(const Row<Element>& row, Prefix prefix) {
     const Threshold kept(prefix);
-    for (int32_t b = 0; b < row_.padded_blocks(); b += kLanes) {
-      const uint32_t hopeful = at_least(load(&bounds_[b]), splat(best_score_)) &
-                               at_least(row_.maxima(b), kept.for_ids(b * kBlockSize, kBlockSize));
+    const Weights weights(row.max(), temperature_);
+    while (drawn_ < row.padded_blocks()) draw_floors();
+    take_lead(first_);
+    entrants_.clear();
+    for (int32_t b = 0; b < row.padded_blocks(); b += kLanes) {
+      const Floats bounds = weights.log2_of(row.maxima(b)) - load(&log2_floors_[b]);
+      const uint32_t hopeful =
+          at_least(bounds, splat(pace_)) & at_least(row.maxima(b), kept.for_blocks(b));
       for_each_bit(hopeful, [&](int lane) {
-        if (bounds_[b + lane] >= best_score_) open(b + lane, kept);
+        const Block block = row.block(b + lane);
+        const Floats least = splat(pace_ + log2_floors_[b + lane]);
+        entrants_.add(block, b + lane, block.where([&](Floats logits, int i) {
+          return at_least(weights.log2_of(logits), least) &
+                 at_least(logits, kept.for_ids(row.ids(b + lane, i)));
+        }));
+        if (entrants_.size() >= kHeat) judge_entrants(kept);
       });
     }
-    return best_;
+    judge_entrants(kept);
+    return best_.token;
   }
 
  private:
-  // The bits behind the floors of kLanes blocks. Products need 64-bit lanes, so the even and the
-  // odd blocks go separately.
-  TOKENRACE_INLINE Unsigneds floor_bits(int32_t first) const {
-    if constexpr (kLanes == 4) {  // two products at a time lose to scalar code
-      uint32_t bits[kLanes];
-      for (int i = 0; i < kLanes; ++i) bits[i] = noise_.block_bits<uint32_t>(first + i).at[0];
-      return load_as<Unsigneds>(bits);
-    }
-    const Longs blocks = Longs(first + lane_numbers());
-    const Longs even = noise_.block_bits<Longs, LowProduct>(blocks).at[0];
-    const Longs odd = noise_.block_bits<Longs, LowProduct>(blocks >> 32).at[0];
-    return Unsigneds((even & 0xFFFFFFFF) | odd << 32);
+  static constexpr int32_t kHeat = 16;  // entrants that wait to have their noise drawn together
+
+  struct Entry {
+    Token token;
+    float score;
+  };
+
+  void judge_entrants(const Threshold& kept) {
+    entrants_.pad();
+    judge(entrants_, kept);
+    entrants_.clear();
   }
 
-  // Vectors only rule tokens out. Scores are scalar, and so the same on every instruction set.
-  void open(int32_t b, const Threshold& kept) {
-    const BlockNoise block_noise = noise_.of_block(b);
-    const Weights weights(row_.max(), temperature_);
-    const Block logits = row_.block(b);
-    for (int i = 0; i < kBlockVectors; ++i) {
-      const int32_t first_id = b * kBlockSize + i * kLanes;
-      const Floats limits = weights.of(logits.at[i]) * (kSlack / block_noise.floor);
-      const uint32_t hopeful =
-          at_least(limits, splat(best_score_)) & at_least(logits.at[i], kept.for_ids(first_id));
-      for_each_bit(hopeful, [&](int lane) {
-        if (limits[lane] >= best_score_) enter({logits.at[i][lane], first_id + lane}, block_noise);
-      });
-    }
+  void judge(const Shortlist& tokens, const Threshold& kept) {
+    const Weights weights(first_.token.logit, temperature_);
+    tokens.for_each_block(kept, [&](const Block& block, int32_t b) {
+      for (int i = 0; i < kBlockVectors; ++i) {
+        const Ints ids = tokens.ids(b, i);
+        const uint32_t inside = at_least(block.at[i], kept.for_ids(ids));
+        if (inside == 0) continue;
+        const Floats bounds =
+            weights.log2_of(block.at[i]) - log2_at_most(least_noise_of_tokens(noise_, ids));
+        for_each_bit(inside & at_least(bounds, splat(pace_)), [&](int lane) {
+          if (bounds[lane] >= pace_) enter({block.at[i][lane], ids[lane]});
+        });
+      }
+    });
   }
 
-  void enter(Token token, BlockNoise block_noise) {
-    const float score =
-        weight(token.logit, row_.max(), temperature_) / noise_.of_token(token.id, block_noise);
-    if (score > best_score_) {
-      best_ = token;
-      best_score_ = score;
-    }
+  void enter(Token token) {
+    if (token.id == first_.token.id) return;
+    const float score = weight(token.logit, first_.token.logit, temperature_) / noise_of(token.id);
+    if (score > best_.score) take_lead({token, score});
   }
 
-  const Row<Element>& row_;
-  std::vector<float> bounds_;
-  Noise noise_{};
-  float temperature_ = 1;
-  Token best_{};
-  float best_score_ = 0;
+  void take_lead(Entry entry) {
+    best_ = entry;
+    pace_ = log2f(entry.score) - 0.001f;  // far more than the bounds' rounding
+  }
+
+  float noise_of(int32_t id) const { return noise_.of_token(id, noise_.of_block(id / kBlockSize)); }
+
+  Noise noise_;
+  float temperature_;
+  Entry first_, best_;
+  float pace_;  // a bound below this cannot beat the best
+  std::vector<float> log2_floors_;
+  int32_t drawn_;  // the blocks that have a floor
+  Shortlist entrants_;
 };
 
 }  // namespace tokenrace

@@ -2,71 +2,126 @@
 // no memory and does not mind ties, so one method serves k = 2 and k = 100,000.
 #pragma once
 
-#include "cpu/row.h"
+#include <algorithm>
+#include <type_traits>
+
+#include "cpu/shortlist.h"
 
 namespace tokenrace {
 
-// Maps a float's bits to an integer that sorts as the float does. It is its own inverse.
-inline int32_t flip_negatives(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
+// How some logits lie about a pivot.
+class Split {
+ public:
+  explicit Split(float pivot) : pivot_(pivot) {}
 
-// A logit in [least, most] that exactly k values reach, if there is one. Otherwise the largest that
-// more than k reach, or `least`. It takes 32 counts at most.
-template <class CountAtLeast>
-float bisect(float least, float most, int32_t k, const CountAtLeast& count_at_least) {
-  const auto to_float = [](int64_t rank) {
-    const int32_t bits = flip_negatives(static_cast<int32_t>(rank));
-    return load_as<float>(&bits);
-  };
-  int64_t low = flip_negatives(load_as<int32_t>(&least));
-  int64_t high = flip_negatives(load_as<int32_t>(&most));
-  while (low < high) {
-    const int64_t middle = low + (high - low + 1) / 2;
-    const int32_t count = count_at_least(to_float(middle));
-    if (count == k) return to_float(middle);
-    if (count > k) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
+  TOKENRACE_INLINE void add(Floats x) {
+    const Ints reaches = x >= pivot_;
+    counts_ -= reaches;
+    above_ = smaller(above_, reaches ? x : splat(INFINITY));
+    below_ = larger(below_, reaches ? splat(-INFINITY) : x);
   }
-  return to_float(low);
+
+  int32_t reached() const { return sum_of_lanes<int32_t>(counts_); }
+  float least_reached() const { return -largest_lane(-above_); }
+  float most_missed() const { return largest_lane(below_); }
+
+ private:
+  float pivot_;
+  Ints counts_{};
+  Floats above_ = splat(INFINITY), below_ = splat(-INFINITY);
+};
+
+// The float that has as many floats between it and `low` as between it and `high`. It exceeds low.
+inline float halfway(float low, float high) {
+  // Maps a float's bits to an integer that sorts as the float does. It is its own inverse.
+  const auto flip = [](int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; };
+  low += 0.0f;  // -0.0 would be followed by its equal
+  const int64_t from = flip(load_as<int32_t>(&low)), to = flip(load_as<int32_t>(&high));
+  const int32_t bits = flip(static_cast<int32_t>(from + (to - from + 1) / 2));
+  return load_as<float>(&bits);
 }
 
-template <class Element>
-int32_t count_blocks(const Row<Element>& row, float least) {
-  Ints counts{};
-  for (int32_t b = 0; b < row.padded_blocks(); b += kLanes) counts -= row.maxima(b) >= least;
-  return sum_of_lanes<int32_t>(counts);
+// Where the k-th largest value lies. If fewer than k are finite, `high` may sink below `low`.
+struct Bracket {
+  float low, high;
+  int32_t reached = INT32_MAX;  // the values that reach low, if they have been counted
+  int32_t above = 0;            // the values above high
+};
+
+// Narrows it to one logit, to `enough` values, or until exactly k reach its low end.
+// add_from(least, split) must add at least the values that reach `least`. Both ends move on to real
+// values, so ties end the search early. It takes 32 splits at most.
+template <class AddFrom>
+Bracket bisect(Bracket now, int32_t k, int32_t enough, const AddFrom& add_from) {
+  while (now.low < now.high && now.reached != k && now.reached - now.above > enough) {
+    Split split(halfway(now.low, now.high));
+    add_from(now.low, split);
+    const int32_t count = split.reached();
+    now = count < k ? Bracket{now.low, split.most_missed(), now.reached, count}
+                    : Bracket{split.least_reached(), now.high, count, now.above};
+  }
+  return now;
 }
 
-template <class Element>
-int32_t count_tokens(const Row<Element>& row, float least) {
-  Ints counts{};
-  row.for_each_block(Threshold({least}), [&](int32_t b) {
-    for (Floats x : row.block(b).at) counts -= x >= least;
-  });
-  return sum_of_lanes<int32_t>(counts);
-}
-
-// The first k tokens, or all finite ones if they are fewer.
-template <class Element>
-Prefix top_k_prefix(const Row<Element>& row, int32_t k) {
-  // k blocks that reach a logit hold k tokens that do, so the search can skip all other blocks.
-  const float bound = bisect(-FLT_MAX, row.max(), k, [&](float x) { return count_blocks(row, x); });
-  const float logit = bisect(bound, row.max(), k, [&](float x) { return count_tokens(row, x); });
-
-  // The places that are left go to the ties with the lowest ids.
-  int32_t places = k - count_tokens(row, nextafterf(logit, INFINITY));
-  Prefix prefix{logit, 0};
-  const Threshold with_ties({logit}), without_ties(prefix);
-  row.for_each_block(with_ties, [&](int32_t b) {
-    if (places <= 0) return;
-    uint64_t ties = row.members(b, with_ties) & ~row.members(b, without_ties);
-    for (; ties != 0 && places > 0; ties &= ties - 1, --places) {
-      prefix.end = b * kBlockSize + __builtin_ctzll(ties) + 1;
+// A logit that k tokens reach and, in most rows, not many more; or the least finite one. If k
+// groups of blocks reach a logit, so do k tokens.
+template <class Row>
+float top_k_bound(const Row& row, int32_t k) {
+  constexpr int32_t kMostGroups = Shortlist::kRoom;
+  if (k > std::min(row.padded_blocks(), kMostGroups)) return -FLT_MAX;
+  const int32_t vectors =
+      std::min({round_up(4 * k, kLanes), row.padded_blocks(), kMostGroups}) / kLanes;
+  Floats groups[kMostGroups / kLanes];
+  for (int32_t i = 0; i < vectors; ++i) {
+    Floats largest = splat(-INFINITY);
+    for (int32_t b = i * kLanes; b < row.padded_blocks(); b += vectors * kLanes) {
+      largest = larger(largest, row.maxima(b));
     }
+    groups[i] = largest;
+  }
+  const auto add_groups = [&](float, Split& split) TOKENRACE_INLINE_LAMBDA {
+    for (int32_t i = 0; i < vectors; ++i) split.add(groups[i]);
+  };
+  return bisect({-FLT_MAX, row.max()}, k, k / 4, add_groups).low;
+}
+
+// The tokens above `logit`, and as many at it as there are places, lowest id first.
+template <class Tokens>
+Prefix with_ties(const Tokens& tokens, float logit, int32_t places) {
+  Prefix prefix{logit};
+  tokens.for_each_block(Threshold(prefix), [&](const Block& block, int32_t b) {
+    if (places <= 0) return;
+    uint64_t ties = block.within(logit, logit);
+    const int32_t count = __builtin_popcountll(ties);
+    if (count >= places) {
+      for (int32_t i = 1; i < places; ++i) ties &= ties - 1;
+      const int lane = __builtin_ctzll(ties);
+      prefix.end = tokens.ids(b, lane / kLanes)[lane % kLanes] + 1;
+    }
+    places -= count;
   });
   return prefix;
+}
+
+// The first k tokens of a Row or a Shortlist, or all finite ones if they are fewer.
+template <class Tokens>
+Prefix top_k_prefix(const Tokens& tokens, int32_t k, Bracket start) {
+  constexpr bool kIsRow = !std::is_same_v<Tokens, Shortlist>;
+  const auto add_from = [&](float least, Split& split) TOKENRACE_INLINE_LAMBDA {
+    const auto add = [&](const Block& block, int32_t) TOKENRACE_INLINE_LAMBDA {
+      for (Floats x : block.at) split.add(x);
+    };
+    tokens.for_each_block(Threshold({least}), add);
+  };
+  const auto [low, high, reached, above] =
+      bisect(start, k, kIsRow ? Shortlist::kRoom : 0, add_from);
+  if (reached == k || high < low) return {low};
+  if constexpr (kIsRow) {
+    Shortlist rest;
+    if (low < high && rest.fill(tokens, low, high))
+      return top_k_prefix(rest, k - above, {low, high});
+  }
+  return with_ties(tokens, low, k - above);
 }
 
 }  // namespace tokenrace

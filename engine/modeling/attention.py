@@ -31,10 +31,11 @@ class Feed:
     blocks: Sequence[int]  # the sequence's cache blocks, in order
     drawn: int = 0  # logits are wanted for this many last tokens
     scored: range = range(0)  # and, apart from those, at these positions
+    drafted: Tensor | None = None  # ids that follow token_ids, and passed the gate on the device
 
     @property
     def end(self) -> int:
-        return self.start + len(self.token_ids)
+        return self.start + len(self.token_ids) + (0 if self.drafted is None else len(self.drafted))
 
 
 class Cache:
@@ -65,7 +66,7 @@ class PagedAttention:
     def __init__(self, cache: Cache, feeds: Sequence[Feed], device: torch.device) -> None:
         self._layers = zip(cache.keys, cache.values, strict=True)
         self._feeds = feeds
-        self._slots = [_slots(feed).to(device) for feed in feeds]
+        self._slots = [_slots(feed).to(device, non_blocking=True) for feed in feeds]
         new = [slots[feed.start :] for feed, slots in zip(feeds, self._slots, strict=True)]
         self._new_slots = torch.cat(new)
         self._tiles_by_window: dict[int | None, list[_Tile]] = {}

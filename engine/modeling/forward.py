@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from engine.errors import InputError
+from engine.sampling.packing import as_longs
 
 Model = Any  # a Transformers model with a language head
 Attention = Callable[..., Tensor]
@@ -29,7 +30,7 @@ def _dispatch(
 @torch.inference_mode()
 def flat_forward(
     model: Model,
-    token_ids: list[int],
+    token_ids: Tensor,
     positions: list[int],
     wanted: list[int],
     attention: Attention,
@@ -37,9 +38,9 @@ def flat_forward(
     """Runs one flat row of tokens, and returns the logits at the indices in `wanted`."""
     device = model.device
     output = model(
-        input_ids=torch.tensor([token_ids], device=device),
-        position_ids=torch.tensor([positions], device=device),
-        logits_to_keep=torch.tensor(wanted, dtype=torch.int64, device=device),
+        input_ids=token_ids[None],
+        position_ids=as_longs(positions, device)[None],
+        logits_to_keep=as_longs(wanted, device),
         use_cache=False,
         tokenrace_attention=attention,
     )

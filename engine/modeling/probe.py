@@ -13,6 +13,7 @@ from engine.errors import InputError
 from engine.modeling.attention import Feed, LayerShape
 from engine.modeling.forward import Model, flat_forward, use_our_attention
 from engine.modeling.runner import Runner
+from engine.sampling.packing import as_longs
 
 _APPLIED = {"scaling", "sliding_window", "softcap"}
 _HARMLESS = {
@@ -59,7 +60,7 @@ class _Recorder:
 
     def run(self, model: Model) -> None:
         use_our_attention(model)
-        flat_forward(model, [0], [0], [0], self)
+        flat_forward(model, as_longs([0], model.device), [0], [0], self)
         layers = model.config.get_text_config().num_hidden_layers
         if len(self.shapes) != layers:
             raise InputError(

@@ -33,5 +33,10 @@ class EngineOptions(Options):
     )
     draft_tokens: int = option(4, Integer(0), "tokens to draft in each step")
     verify: str = option(
-        "exact", Choice("exact"), "accept a drafted token only if it is the model's own draw"
+        "exact",
+        Choice("exact", "candidates"),
+        "exact accepts only the model's own draw; candidates is lossy, and takes any likely one",
+    )
+    candidate_window: int = option(
+        5, Integer(1), "how many of the model's likeliest tokens the lossy candidates accepts"
     )

@@ -2,7 +2,8 @@
 
 from engine.options.sampling import SamplingParams
 from engine.sampling.batch import SamplingBatch
+from engine.sampling.candidates import top_p_candidates
 from engine.sampling.output import Status
 from engine.sampling.sampler import sample
 
-__all__ = ["SamplingBatch", "SamplingParams", "Status", "sample"]
+__all__ = ["SamplingBatch", "SamplingParams", "Status", "sample", "top_p_candidates"]

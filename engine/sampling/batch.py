@@ -1,17 +1,21 @@
 """The settings and histories of the rows that are sampled together."""
 
+import copy
 import secrets
 from array import array
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from engine.errors import InputError
 from engine.options.sampling import SamplingParams
-from engine.sampling.packing import MAX_VOCAB_SIZE, as_tensor, pack_settings
+from engine.sampling.packing import MAX_VOCAB_SIZE, as_longs, as_tensor, pack_settings
 
 Histories = Sequence[Sequence[int] | Tensor | None] | Tensor
+
+GPU_HISTORY_ROOM = 32_768  # a CUDA graph needs the history to grow where it lies
 
 
 def largest_setting_id(params: SamplingParams) -> tuple[int, str]:
@@ -37,6 +41,7 @@ class SamplingBatch:
         self.params = tuple(params_per_row)
         self.device = torch.empty(0, device=device).device  # resolves "cuda" to "cuda:0"
         self.keys = [secrets.randbits(64) if p.seed is None else p.seed for p in self.params]
+        self._rows = len(self.params)
 
         # `sample` holds this against the vocabulary, which is not known yet.
         self.largest_id = (-1, "")
@@ -47,34 +52,68 @@ class SamplingBatch:
         outputs = self._checked_rows(output_ids, "output_ids")
 
         self.packed = pack_settings(self.params, self.keys, self.end_token_ids, self.device)
-        self.prompt_lengths = as_tensor(array("q", map(len, prompts)), torch.int64, self.device)
-        self.output_lengths = as_tensor(array("q", map(len, outputs)), torch.int64, self.device)
+        self.prompt_lengths = as_longs(map(len, prompts), self.device)
+        self.output_lengths = as_longs(map(len, outputs), self.device)
 
-        # int32 [rows, capacity]: prompt, then output. Only penalties read it.
-        self._keeps_history = any(params.has_penalty for params in self.params)
-        kept = [p + o for p, o in zip(prompts, outputs, strict=True)] if self._keeps_history else []
+        # int32 [sequences, capacity]: prompt, then output. Only penalties read it.
+        self.keeps_history = any(params.has_penalty for params in self.params)
+        kept = [p + o for p, o in zip(prompts, outputs, strict=True)] if self.keeps_history else []
         self._longest = max(map(len, kept), default=0)
         flat = array("i")
         for ids in kept:
             flat += ids + array("i", [0]) * (self._longest - len(ids))
         self.history = as_tensor(flat, torch.int32, self.device).view(len(self), self._longest)
+        if self.keeps_history and self.device.type == "cuda":
+            self.history = torch.nn.functional.pad(self.history, (0, GPU_HISTORY_ROOM))
+
+        self.sequences: Tensor | None = None  # each row's, if not its own: see `select`
+        self.drafted: Tensor | None = None  # a token that wins its row if it is a candidate, or -1
+        self.candidate_window = 0
+
+        # What the CUDA backend remembers.
+        self.notes: list[Tensor] = []  # its scratch, the largest last; selections share the list
+        self.last_drawn: Tensor | None = None
+        self.is_captured = False
 
     def __len__(self) -> int:
-        return len(self.params)
+        return self._rows
 
     def append(self, token_ids: Tensor | Sequence[int]) -> None:
-        """Adds one token to each row's output, which also advances its position."""
-        ids = self._checked(token_ids, "token_ids")
-        if len(ids) != len(self):
-            raise InputError(f"append takes an id for each of {len(self)} rows, not {len(ids)}")
-        if self._keeps_history:
-            if self._longest == self.history.shape[1]:
-                self.history = torch.nn.functional.pad(self.history, (0, self._longest + 64))
-            ends = self.prompt_lengths + self.output_lengths
-            new = as_tensor(ids, torch.int32, self.device)
-            self.history.scatter_(1, ends[:, None], new[:, None])
-            self._longest += 1
+        """Adds one token to each row's output, which also advances its position.
+
+        The ids that the CUDA backend has just drawn stay on the device, where it checks them.
+        """
+        if not isinstance(token_ids, Tensor) or token_ids is not self.last_drawn:
+            ids = self._checked(token_ids, "token_ids")
+            if len(ids) != len(self):
+                raise InputError(f"append takes an id for each of {len(self)} rows, not {len(ids)}")
+            token_ids = as_tensor(ids, torch.int32, self.device)
+        if self.keeps_history:
+            self._make_room()
+            # A replayed graph cannot make room. The kernel fails a row that has run out of it.
+            ends = (self.prompt_lengths + self.output_lengths).clamp_(max=self.history.shape[1] - 1)
+            self.history.scatter_(1, ends[:, None], token_ids.int()[:, None])
         self.output_lengths += 1
+
+    def select(self, sequences: Tensor, output_lengths: Tensor) -> Self:
+        """Rows that share these sequences' settings and histories, each up to its own length."""
+        rows = copy.copy(self)
+        rows.sequences, rows.output_lengths, rows._rows = sequences, output_lengths, len(sequences)
+        return rows
+
+    def part(self, which: slice) -> Self:
+        """Some rows of a selection."""
+        assert self.sequences is not None
+        rows = self.select(self.sequences[which], self.output_lengths[which])
+        rows.drafted = None if self.drafted is None else self.drafted[which]
+        return rows
+
+    def _make_room(self) -> None:
+        if self._longest == self.history.shape[1]:
+            if self.is_captured:
+                raise InputError("the history is full, and cannot move while a CUDA graph reads it")
+            self.history = torch.nn.functional.pad(self.history, (0, self._longest + 64))
+        self._longest += 1
 
     def _checked_rows(self, rows: Histories | None, name: str) -> list["array[int]"]:
         if rows is None:

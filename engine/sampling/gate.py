@@ -4,16 +4,16 @@ Prompts pass through `first_illegal`. Whatever a sampler draws or drafts passes 
 """
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from engine.options.sampling import SamplingParams
 from engine.results import Stats
 from engine.sampling.batch import SamplingBatch
-from engine.sampling.output import SamplerOutput, Status
+from engine.sampling.output import Status
+from engine.sampling.readback import Readback
 from engine.sampling.sampler import sample
 
 CAUSES: dict[int, str] = {
@@ -24,12 +24,6 @@ CAUSES: dict[int, str] = {
 
 class RowError(Exception):
     """A row has no token, for a cause in its own logits or settings."""
-
-
-class Row(NamedTuple):
-    params: SamplingParams  # with the noise's key as its seed, and the end tokens as stop ids
-    prompt_ids: Sequence[int]
-    output_ids: Sequence[int]
 
 
 def first_illegal(token_ids: Iterable[int], vocab_size: int) -> int | None:
@@ -43,53 +37,51 @@ class Gate:
     backend: str
     stats: Stats
 
-    def draw(self, logits: Tensor, rows: Sequence[Row]) -> "Draws":
-        return Draws(self, logits, rows)
+    def draw(
+        self, logits: Tensor, rows: SamplingBatch, vocab_size: int, readback: Readback
+    ) -> "Draws":
+        return Draws(self, logits, rows, vocab_size, readback)
 
 
 class Draws:
-    """One sampler call. A row is judged when it is read, so an unread one may hold anything."""
+    """One sampler call. On the device, `safe_ids` has a 0 in place of each id that did not pass.
 
-    def __init__(self, gate: Gate, logits: Tensor, rows: Sequence[Row]) -> None:
+    The host judges a row when it reads it, so an unread one may hold anything.
+    """
+
+    def __init__(
+        self, gate: Gate, logits: Tensor, rows: SamplingBatch, vocab_size: int, readback: Readback
+    ) -> None:
         self._gate, self._logits, self._rows = gate, logits, rows
-        out = self._sample(slice(None), gate.backend)
-        self._token_ids: list[int] = out.token_ids.tolist()
-        self._status: list[int] = out.status.tolist()
+        token_ids, status = sample(logits, rows, backend=gate.backend)
+        passed = (status == Status.OK) & (token_ids >= 0) & (token_ids < vocab_size)
+        self.safe_ids = token_ids * passed
+        self._read = readback.add(torch.stack([passed, status, token_ids], dim=1))
 
     def token(self, row: int) -> int:
         """The target's token. A backend's fault is mended; the row's own raises RowError."""
-        status, token = self._status[row], self._token_ids[row]
-        if self._is_faulty(row, "the row was drawn again with the reference"):
-            again = self._sample(slice(row, row + 1), "reference")
-            status, token = int(again.status), int(again.token_ids)
+        passed, status, token = map(int, self._read(row))
+        if not passed and status not in CAUSES:
+            self._report(status, token, "the row was drawn again with the reference")
+            status, token = self._draw_again(row)
         if status != Status.OK:
             raise RowError(CAUSES[status])
         return token
 
     def drafted_token(self, row: int) -> int | None:
         """A draft's token, or None, which ends that proposal."""
-        if self._is_faulty(row, "that draft ends there") or self._status[row] != Status.OK:
-            return None
-        return self._token_ids[row]
+        passed, status, token = map(int, self._read(row))
+        if not passed and status not in CAUSES:
+            self._report(status, token, "that draft ends there")
+        return token if passed else None
 
-    def _is_faulty(self, row: int, remedy: str) -> bool:
-        status, token = self._status[row], self._token_ids[row]
-        if status in CAUSES:
-            return False
-        if status == Status.OK and first_illegal([token], self._logits.shape[1]) is None:
-            return False
+    def _report(self, status: int, token: int, remedy: str) -> None:
         self._gate.stats.illegal_ids += 1
         fault = f"token id {token}" if status == Status.OK else f"no token (status {status})"
         message = f"the {self._gate.backend} sampler returned {fault}; {remedy}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return True
 
-    def _sample(self, which: slice, backend: str) -> SamplerOutput:
-        rows = self._rows[which]
-        batch = SamplingBatch(
-            [row.params for row in rows],
-            [row.prompt_ids if row.params.has_penalty else None for row in rows],
-            [row.output_ids for row in rows],
-            device=self._logits.device,
-        )
-        return sample(self._logits[which], batch, backend=backend)
+    def _draw_again(self, row: int) -> tuple[int, int]:
+        one = slice(row, row + 1)
+        again = sample(self._logits[one], self._rows.part(one), backend="reference")
+        return int(again.status), int(again.token_ids)

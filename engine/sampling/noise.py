@@ -35,7 +35,7 @@ def noise(keys: list[int], positions: Tensor, vocab_size: int) -> Tensor:
     """float64 [rows, vocab_size]."""
     device = positions.device
     halves = torch.tensor([[key & WORD, key >> 32] for key in keys], device=device)
-    key, position = (halves[:, :1], halves[:, 1:]), positions[:, None]
+    key, position = (halves[:, :1], halves[:, 1:]), positions[:, None] & WORD
     ids = torch.arange(vocab_size, device=device)
 
     of_block = philox((ids[::BLOCK_SIZE] // BLOCK_SIZE, position, 0, 0), key)

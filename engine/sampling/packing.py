@@ -1,8 +1,8 @@
 """Settings as the kernels read them. These structures mirror csrc/common/call.h."""
 
 from array import array
-from collections.abc import Sequence
-from ctypes import Structure, c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
+from collections.abc import Iterable, Sequence
+from ctypes import Structure, c_double, c_float, c_int32, c_uint64
 from typing import NamedTuple
 
 import torch
@@ -37,31 +37,8 @@ class RowSettings(Structure):
     )
 
 
-class SampleCall(Structure):
-    _fields_ = (
-        ("logits", c_void_p),
-        ("rows", c_int64),
-        ("row_stride", c_int64),
-        ("column_stride", c_int64),
-        ("vocab_size", c_int32),
-        ("dtype", c_int32),
-        ("settings", c_void_p),
-        ("listed_ids", c_void_p),
-        ("biases", c_void_p),
-        ("history", c_void_p),
-        ("history_stride", c_int64),
-        ("prompt_lengths", c_void_p),
-        ("output_lengths", c_void_p),
-        ("positions", c_void_p),
-        ("bitmask", c_void_p),
-        ("bitmask_stride", c_int64),
-        ("token_ids", c_void_p),
-        ("status", c_void_p),
-    )
-
-
 class PackedSettings(NamedTuple):
-    rows: Tensor  # the bytes of a RowSettings for each row
+    rows: Tensor  # the bytes of a RowSettings for each sequence
     listed_ids: Tensor
     biases: Tensor
 
@@ -88,7 +65,7 @@ def pack_settings(
         return Span(len(listed_ids) - len(ids), len(ids))
 
     def pack(params: SamplingParams) -> RowSettings:
-        bias = params.logit_bias or {}
+        bias = dict(sorted((params.logit_bias or {}).items()))
         biases.extend(bias.values())
         return RowSettings(
             top_p=params.top_p,
@@ -101,7 +78,7 @@ def pack_settings(
             min_tokens=min(params.min_tokens, 2**31 - 1),
             allowed=span(params.allowed_token_ids or ()),
             banned=span(params.banned_token_ids),
-            held_back=span(held_back_ids(params, end_token_ids)),
+            held_back=span(held_back_ids(params, end_token_ids) if params.min_tokens else ()),
             biased=span(list(bias)),
             first_bias=len(biases) - len(bias),
         )
@@ -124,7 +101,11 @@ def pack_settings(
 def as_tensor(
     values: "array[int] | array[float]", dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """Ten times as fast as torch.tensor on a list."""
+    """Ten times as fast as torch.tensor on a list, and it does not wait for a GPU."""
     if not values:
         return torch.empty(0, dtype=dtype, device=device)
-    return torch.frombuffer(values, dtype=dtype).to(device)
+    return torch.frombuffer(values, dtype=dtype).to(device, non_blocking=True)
+
+
+def as_longs(values: Iterable[int], device: torch.device) -> Tensor:
+    return as_tensor(array("q", values), torch.int64, device)

@@ -37,16 +37,29 @@ def sample_rows(
         status[(raw.isnan() | raw.isposinf()).any(1)] = Status.BAD_LOGITS  # 1
         failed = status != Status.OK
 
-        weights = kept_weights(x.masked_fill(failed[:, None], 0), batch.params[rows])
-        winners = (weights / noise(batch.keys[rows], positions[rows], vocab_size)).argmax(1)  # 7
+        x = x.masked_fill(failed[:, None], 0)
+        sequences = [_sequence(batch, row) for row in range(len(batch))[rows]]
+        params, keys = [batch.params[i] for i in sequences], [batch.keys[i] for i in sequences]
+        scores = kept_weights(x, params) / noise(keys, positions[rows], vocab_size)
+        winners = scores.argmax(1)  # 7
+        if batch.drafted is not None:
+            drafted = batch.drafted[rows]
+            winners = drafted.where(
+                _is_candidate(x, params, drafted, batch.candidate_window), winners
+            )
         out.token_ids[rows] = winners.masked_fill(failed, 0)
         out.status[rows] = status
 
 
+def _sequence(batch: SamplingBatch, row: int) -> int:
+    return row if batch.sequences is None else int(batch.sequences[row])
+
+
 def adjust(logits: Tensor, batch: SamplingBatch, row: int, bitmask: Tensor | None = None) -> Tensor:
     """One row in float32, after its masks, bias and penalties."""
-    params = batch.params[row]
-    prompt_length, output_length = int(batch.prompt_lengths[row]), int(batch.output_lengths[row])
+    sequence = _sequence(batch, row)
+    params, prompt_length = batch.params[sequence], int(batch.prompt_lengths[sequence])
+    output_length = int(batch.output_lengths[row])
     x = logits.to(torch.float32, copy=True)
     ids = torch.arange(len(x), device=x.device)
 
@@ -64,14 +77,15 @@ def adjust(logits: Tensor, batch: SamplingBatch, row: int, bitmask: Tensor | Non
 
     # 3
     if params.has_penalty:
-        history = batch.history[row, : prompt_length + output_length].long()
+        history = batch.history[sequence, : prompt_length + output_length].long()
         repetition, frequency, presence = x.new_tensor(
             [params.repetition_penalty, params.frequency_penalty, params.presence_penalty]
         )
-        seen = history.unique()
+        is_legal = (history >= 0) & (history < len(x))  # a GPU appends its own draws unseen
+        seen = history[is_legal].unique()
         old = x[seen]
         x[seen] = _stay_finite(old, torch.where(old < 0, old * repetition, old / repetition))
-        seen, counts = history[prompt_length:].unique(return_counts=True)
+        seen, counts = history[prompt_length:][is_legal[prompt_length:]].unique(return_counts=True)
         x[seen] = _stay_finite(x[seen], x[seen] - (counts.float() * frequency + presence))
     return x
 
@@ -83,6 +97,20 @@ def _stay_finite(old: Tensor, new: Tensor) -> Tensor:
 
 def kept_weights(x: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     """float64 [rows, V]: each token's weight, or 0 if a filter drops it."""
+    ids, weights, kept = _in_order(x, params)
+    return torch.zeros_like(weights).scatter(1, ids, weights * kept)
+
+
+def _is_candidate(
+    x: Tensor, params: Sequence[SamplingParams], tokens: Tensor, window: int
+) -> Tensor:
+    """Whether each row's token is among the first `window` that the row keeps."""
+    ids, _, kept = _in_order(x, params)
+    return ((ids == tokens[:, None]) & kept)[:, :window].any(1)
+
+
+def _in_order(x: Tensor, params: Sequence[SamplingParams]) -> tuple[Tensor, Tensor, Tensor]:
+    """For each place of the order: its token's id and weight, and whether that is kept."""
     vocab_size = x.shape[1]
     settings = [
         [clamped_temperature(p), p.top_k if 0 < p.top_k < vocab_size else 0, p.top_p, p.min_p]
@@ -98,8 +126,8 @@ def kept_weights(x: Tensor, params: Sequence[SamplingParams]) -> Tensor:
 
     # 6
     places = torch.arange(vocab_size, device=x.device)
-    weights = weights * ((top_k == 0) | (places < top_k))
-    running = torch.nn.functional.pad(weights.cumsum(1), (1, 0))
+    in_top_k = (top_k == 0) | (places < top_k)
+    running = torch.nn.functional.pad((weights * in_top_k).cumsum(1), (1, 0))
     in_top_p = (top_p == 1) | (running[:, :-1] < top_p * running[:, -1:])
-    kept = (in_top_p & (weights >= min_p)) | (places == 0)
-    return torch.zeros_like(weights).scatter(1, ids, weights * kept)
+    can_win = (temperature > 0) & (ordered > NEVER)
+    return ids, weights, (can_win & in_top_k & in_top_p & (weights >= min_p)) | (places == 0)

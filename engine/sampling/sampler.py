@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.native import NotBuiltError
-from engine.sampling import cpu, reference
+from engine.native import UnavailableError
+from engine.sampling import cpu, cuda, reference
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.output import SamplerOutput, Status
 from engine.sampling.packing import DTYPES, MAX_VOCAB_SIZE
@@ -35,47 +35,46 @@ def sample(
     positions = batch.output_lengths if positions is None else _checked_positions(positions, batch)
     if bitmask is not None:
         bitmask = _checked_bitmask(bitmask, logits)
-    sample_rows = {"cpu": cpu.sample_rows, "reference": reference.sample_rows}[
-        choose_backend(backend, batch.device)
-    ]
+    name = choose_backend(backend, batch.device, logits.shape[1])
     out = _unwritten(out, batch)
-    sample_rows(logits, batch, positions, bitmask, out)
+    module = cpu if name == "cpu" else cuda if name == "cuda" else reference
+    module.sample_rows(logits, batch, positions, bitmask, out)
     return out
 
 
-def choose_backend(name: str, device: torch.device) -> str:
+def choose_backend(name: str, device: torch.device, vocab_size: int) -> str:
     """The backend that `name` stands for on this device. Only "auto" falls back, and it warns."""
     if name not in ("auto", "cpu", "cuda", "reference"):
         raise InputError(f"backend must be auto, cpu, cuda or reference, not {name!r}")
-    if name == "reference":
-        return name
+    native = name if name != "auto" else "cuda" if cuda.is_gpu(device) else "cpu"
     try:
-        if name == "cpu" and device.type != "cpu":
-            raise InputError(f"the cpu sampler cannot read logits on {device}")
-        if name == "cuda" or device.type != "cpu":
-            wanted = "cuda" if name == "cuda" else device.type
-            raise NotBuiltError(f"this version has no native {wanted} sampler")
-        cpu.require_library()
-    except NotBuiltError as error:
+        if native == "cpu":
+            cpu.require(device)
+        elif native == "cuda":
+            cuda.require(device, vocab_size)
+    except UnavailableError as error:
         if name != "auto":
             raise
         message = f"using the slow reference sampler: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
         return "reference"
-    return "cpu"
+    return native
 
 
 def _checked_logits(logits: Tensor, batch: SamplingBatch, vocab_size: int | None) -> Tensor:
     """A view of the logits without their padding."""
-    if logits.dim() != 2 or logits.shape[0] != len(batch):
-        raise InputError(f"logits must be [{len(batch)}, V] for this batch, not {[*logits.shape]}")
+    if not isinstance(logits, Tensor):
+        raise InputError(f"logits must be a torch tensor, not a {type(logits).__name__}")
+    shape = logits.shape
+    if len(shape) != 2 or shape[0] != len(batch):
+        raise InputError(f"logits must be [{len(batch)}, V] for this batch, not {[*shape]}")
     if logits.dtype not in DTYPES:
         raise InputError(f"logits must be float32, float16 or bfloat16, not {logits.dtype}")
     if logits.device != batch.device:
         raise InputError(f"the logits are on {logits.device}, but the batch is on {batch.device}")
-    width = logits.shape[1]
+    width = shape[1]
     size = width if vocab_size is None else operator.index(vocab_size)
-    if not 1 <= size <= min(width, MAX_VOCAB_SIZE):
+    if not 1 <= size <= width or size > MAX_VOCAB_SIZE:
         raise InputError(f"vocab_size must be from 1 to {min(width, MAX_VOCAB_SIZE)}, not {size}")
     token_id, source = batch.largest_id
     if token_id >= size:
@@ -84,15 +83,30 @@ def _checked_logits(logits: Tensor, batch: SamplingBatch, vocab_size: int | None
 
 
 def _checked_positions(positions: int | Tensor, batch: SamplingBatch) -> Tensor:
-    expected = f"positions must be a whole number from 0 to 2**32 - 1, or {len(batch)} of them"
+    """int64 [rows]. Each torch operation here would cost as much as sampling a small row."""
+    rows = len(batch)
     try:
-        given = torch.as_tensor(positions, device=batch.device)
+        given = positions if isinstance(positions, Tensor) else torch.as_tensor(positions)
+        is_legal = given.shape in ((rows,), ()) and _are_positions(given)
     except (TypeError, ValueError, RuntimeError, OverflowError):
-        raise InputError(expected) from None
-    is_whole = not (given.is_floating_point() or given.is_complex() or given.dtype == torch.bool)
-    if not is_whole or given.shape not in ((), (len(batch),)) or (given.long() >> 32).any():
-        raise InputError(expected)
-    return given.long().expand(len(batch)).contiguous()
+        is_legal = False
+    if not is_legal:
+        raise InputError(f"positions must be a whole number from 0 to 2**32 - 1, or {rows} of them")
+    if (given.dtype, given.stride(), given.device) == (torch.int64, (1,), batch.device):
+        return given
+    if given.is_cpu and given.dim() == 0:  # a graph can capture a fill, but not a copy
+        return torch.full((rows,), int(given), dtype=torch.int64, device=batch.device)
+    return given.to(batch.device, torch.int64).expand(rows).contiguous()
+
+
+def _are_positions(given: Tensor) -> bool:
+    dtype = given.dtype
+    if dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
+        return False
+    if not given.is_cpu:  # looking would wait for the GPU; backends take the low 32 bits
+        return True
+    listed = given.tolist() if given.dim() else [given.item()]
+    return not listed or (min(listed) >= 0 and max(listed) < 2**32)
 
 
 def _checked_bitmask(bitmask: Tensor, logits: Tensor) -> Tensor:
@@ -104,17 +118,16 @@ def _checked_bitmask(bitmask: Tensor, logits: Tensor) -> Tensor:
 
 
 def _unwritten(out: SamplerOutput | None, batch: SamplingBatch) -> SamplerOutput:
-    rows, device = len(batch), batch.device
+    like = batch.output_lengths
+    unwritten = int(Status.UNWRITTEN)  # torch takes microseconds to look an enum over
     if out is None:
-        out = SamplerOutput(
-            torch.empty(rows, dtype=torch.int64, device=device),
-            torch.empty(rows, dtype=torch.int32, device=device),
-        )
-    elif not all(
-        (tensor.shape, tensor.dtype, tensor.device) == ((rows,), dtype, device)
-        and tensor.is_contiguous()
-        for tensor, dtype in ((out.token_ids, torch.int64), (out.status, torch.int32))
-    ):
-        raise InputError(f"out must be an earlier result of {rows} rows on {device}")
-    out.status.fill_(Status.UNWRITTEN)
+        status = torch.full_like(like, unwritten, dtype=torch.int32)
+        return SamplerOutput(torch.empty_like(like), status)
+    for tensor, dtype in ((out.token_ids, torch.int64), (out.status, torch.int32)):
+        fits = (tensor.shape, tensor.dtype, tensor.device) == (like.shape, dtype, batch.device)
+        if not fits or not tensor.is_contiguous():
+            raise InputError(
+                f"out must be an earlier result of {len(batch)} rows on {batch.device}"
+            )
+    out.status.fill_(unwritten)
     return out

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from engine.modeling.attention import Feed
 from engine.modeling.runner import Runner
+from engine.running_batch import RunningBatch
 from engine.sampling.gate import Gate, first_illegal
+from engine.sampling.readback import Readback
 from engine.scheduler import STEP_TOKENS, Work
-from engine.spec_decode.verify import row_after
+from engine.spec_decode.proposal import Proposal
 
 
 class DraftModel:
@@ -21,39 +23,35 @@ class DraftModel:
         self._gate = gate
         self._target_vocab_size = target_vocab_size
 
-    def propose(self, batch: list[Work]) -> list[list[int]]:
-        """At most `lookahead` tokens for each sequence."""
-        drafts: list[list[int]] = [[] for _ in batch]
-        active = [pair for pair in zip(batch, drafts, strict=True) if self._wants_more(*pair)]
-        for work, _ in active:
-            self._catch_up(work)
-        while active:
-            feeds = [self._feed(work, work.end, draft, drawn=1) for work, draft in active]
+    def propose(self, batch: list[Work], running: RunningBatch, readback: Readback) -> Proposal:
+        """At most `lookahead` tokens for each sequence. Nothing here waits for the device."""
+        lengths = [max(0, min(work.lookahead, self._context + 1 - work.end)) for work in batch]
+        proposal = Proposal(lengths, self._runner.model.device)
+        in_both_models = min(self._runner.vocab_size, self._target_vocab_size)
+        for count in range(max(lengths, default=0)):
+            places = [place for place, length in enumerate(lengths) if count < length]
+            feeds = [self._feed(batch[p], proposal.token_ids[p, :count]) for p in places]
             logits, _ = self._runner.forward(feeds)
-            rows = [row_after(work.sequence, draft) for work, draft in active]
-            draws = self._gate.draw(self._as_wide_as_target(logits), rows)
-            extended = []
-            for row, (work, draft) in enumerate(active):
-                if (token := draws.drafted_token(row)) is not None:
-                    draft.append(token)
-                    extended.append((work, draft))
-            active = [pair for pair in extended if self._wants_more(*pair)]
-        return drafts
+            rows = running.rows([(place, count) for place in places])
+            draws = self._gate.draw(self._as_wide_as_target(logits), rows, in_both_models, readback)
+            running.write_drafted(rows, draws.safe_ids)
+            proposal.extend(places, draws)
+        return proposal
 
-    def _wants_more(self, work: Work, draft: list[int]) -> bool:
-        return len(draft) < work.lookahead and work.end + len(draft) <= self._context
-
-    def _catch_up(self, work: Work) -> None:
-        """Feeds a long prompt, or tokens of steps with no drafting, in chunks."""
-        while (end := work.sequence.draft_cached + STEP_TOKENS) < work.end:
-            self._runner.forward([self._feed(work, end, [], drawn=0)])
-
-    def _feed(self, work: Work, end: int, draft: list[int], drawn: int) -> Feed:
-        """What the draft's cache lacks of the tokens up to `end` and the draft, now counted in."""
+    def _feed(self, work: Work, drafted: Tensor) -> Feed:
+        """What the draft's cache lacks of the sequence and its drafted tokens, now counted in."""
         sequence = work.sequence
-        start = sequence.draft_cached
-        token_ids = sequence.token_ids[start:end] + draft[max(0, start - end) :]
-        sequence.draft_cached += len(token_ids)
+        if len(drafted):
+            sequence.draft_cached += 1
+            return Feed([], sequence.draft_cached - 1, work.blocks, drawn=1, drafted=drafted[-1:])
+        # A long prompt, or the tokens of steps with no drafting, go in chunks.
+        while (end := sequence.draft_cached + STEP_TOKENS) < work.end:
+            self._runner.forward([self._feed_known(work, end, drawn=0)])
+        return self._feed_known(work, work.end, drawn=1)
+
+    def _feed_known(self, work: Work, end: int, drawn: int) -> Feed:
+        start, work.sequence.draft_cached = work.sequence.draft_cached, end
+        token_ids = work.sequence.token_ids[start:end]
         # With no tokenizer to bound both, the target may know ids that the draft lacks. Any
         # stand-in will do, since a poor draft costs only time.
         size = self._runner.vocab_size

@@ -1,19 +1,24 @@
-"""Exact verification: every emitted token is the target's own draw, so no draft can bias it."""
+"""Verification. Every emitted token is the target's draw, which no draft can bias unless the
+sampler is told to let a drafted candidate win."""
 
 from collections.abc import Iterator
 
-from engine.sampling.gate import Draws, Row
-from engine.sequence import Sequence
+import torch
+
+from engine.running_batch import RunningBatch
+from engine.sampling.batch import SamplingBatch
+from engine.sampling.gate import Draws
+from engine.spec_decode.proposal import Proposal
 
 
-def row_after(sequence: Sequence, drafted: list[int]) -> Row:
-    """The row for the token after these. Draft and target share it, and so share their noise."""
-    return Row(sequence.params, sequence.prompt_ids, sequence.output_ids + drafted)
-
-
-def rows_to_verify(sequence: Sequence, draft: list[int]) -> list[Row]:
+def rows_to_verify(running: RunningBatch, proposal: Proposal, window: int | None) -> SamplingBatch:
     """A row for each drafted token, and one after them. Each sees the drafted tokens before it."""
-    return [row_after(sequence, draft[:count]) for count in range(len(draft) + 1)]
+    lengths = list(enumerate(proposal.lengths))
+    rows = running.rows([(place, count) for place, most in lengths for count in range(most + 1)])
+    if window is not None and lengths:
+        rows.drafted = torch.cat([proposal.token_ids[place, : most + 1] for place, most in lengths])
+        rows.candidate_window = window
+    return rows
 
 
 def verified_tokens(draws: Draws, first_row: int, draft: list[int]) -> Iterator[int]:

@@ -108,7 +108,7 @@ def test_a_damaged_folder_is_refused(folder, damage, reason):
         ({"max_model_len": 1025}, "takes 1024"),
         ({"draft": "/no/such/folder"}, "draft /no/such/folder: it is neither a folder"),
         ({"device": "cuda:99"}, "device is cuda:99"),
-        ({"device": "cpu", "sampler": "cuda"}, "no native cuda sampler"),
+        ({"device": "cpu", "sampler": "cuda"}, "cuda sampler cannot read logits on cpu"),
     ],
 )
 def test_a_bad_option_is_refused_before_weights_are_sought(folder, options, reason):

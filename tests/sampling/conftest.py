@@ -3,29 +3,18 @@ import dataclasses
 import pytest
 import torch
 
-from engine import native
 from engine.sampling import SamplingBatch, SamplingParams, Status, sample
+from tests import backends
 
 
-def _use(name, monkeypatch):
-    if name != "reference":
-        if name not in native.supported_instruction_sets():
-            pytest.skip(f"this processor does not run {name}")
-        monkeypatch.setenv(native.OVERRIDE, name)
-        native.cpu_library.cache_clear()
-        assert native.cpu_library().instruction_set == name
-    yield "reference" if name == "reference" else "cpu"
-    native.cpu_library.cache_clear()
-
-
-@pytest.fixture(params=["reference", *native.INSTRUCTION_SETS])
+@pytest.fixture(params=["reference", *backends.NATIVE])
 def backend(request, monkeypatch):
-    yield from _use(request.param, monkeypatch)
+    yield from backends.use(request.param, monkeypatch)
 
 
-@pytest.fixture(params=native.INSTRUCTION_SETS)
+@pytest.fixture(params=backends.NATIVE)
 def native_backend(request, monkeypatch):
-    yield from _use(request.param, monkeypatch)
+    yield from backends.use(request.param, monkeypatch)
 
 
 @pytest.fixture

@@ -64,6 +64,9 @@ def random_call(seed, size, dtype, rows):
     batch = SamplingBatch(params, histories(), histories(), [rng.randrange(size)])
     bitmask = torch.randint(-(2**31), 2**31, (rows, -(-size // 32)), dtype=torch.int32)
     positions = torch.randint(2**32, (rows,))
+    if seed % 3 == 0:
+        best = logits.float().topk(min(size, 8)).indices
+        batch.drafted, batch.candidate_window = best[:, rng.randrange(best.shape[1])].clone(), 5
     return logits, batch, {"positions": positions, "bitmask": bitmask if seed % 2 else None}
 
 
@@ -79,6 +82,49 @@ def test_native_draws_equal_the_references(native_backend, size, dtype):
         assert (expected.status == Status.OK).any()
 
 
+@pytest.mark.parametrize("size", [151_936, 262_144])
+def test_the_widest_vocabularies_in_use_agree_too(native_backend, size):
+    logits, batch, options = random_call(size, size, torch.bfloat16, 6)
+    ours = sample(logits, batch, backend=native_backend, **options)
+    assert ours.token_ids.equal(sample(logits, batch, backend="reference", **options).token_ids)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda x: x,
+        lambda x: x.sort(descending=True).values,
+        lambda x: x.round(),  # thousands of ties, among them 0.0 and -0.0
+        lambda x: x.bfloat16().float(),
+        lambda x: x.sign() * torch.exp2(x.abs() * 30 - 149),  # subnormals, and every exponent above
+    ],
+    ids=["gaussian", "sorted", "rounded", "bfloat16", "geometric"],
+)
+def test_top_k_ends_at_the_very_token_where_a_sort_puts_it(native_backend, shape):
+    """A drafted token wins its row if it is kept, and cannot win otherwise."""
+    row = shape(torch.randn(20_000, generator=torch.Generator().manual_seed(0)))
+    order = (row + 0.0).argsort(descending=True, stable=True)
+    ks = torch.tensor([2, 50, 313, 4096, 4097, 10_000, 19_999])
+    batch = SamplingBatch(SamplingParams(seed=0, top_k=k) for k in ks.tolist())
+    batch.candidate_window = len(row)
+    for drafted, is_kept in ((order[ks - 1], True), (order[ks], False)):
+        batch.drafted = drafted
+        drawn = sample(row.expand(len(ks), -1), batch, backend=native_backend).token_ids
+        assert (drawn == drafted).tolist() == [is_kept] * len(ks)
+
+
+def test_a_history_may_hold_every_token_many_times(native_backend):
+    generator = torch.Generator().manual_seed(0)
+    history = torch.randint(30_000, (2, 200_000), generator=generator)
+    logits = torch.randn(2, 30_000, generator=generator)
+    batch = SamplingBatch(
+        [SamplingParams(seed=1, frequency_penalty=-1, top_p=0.9)] * 2, None, history
+    )
+    expected = sample(logits, batch, backend="reference").token_ids
+    assert sample(logits, batch, backend=native_backend).token_ids.equal(expected)
+
+
+@pytest.mark.thousands_of_rows
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_16_bit_pattern_is_read_as_torch_reads_it(native_backend, dtype):
     values = torch.arange(-(2**15), 2**15).short().view(dtype)

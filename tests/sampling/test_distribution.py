@@ -30,6 +30,7 @@ def probabilities(temperature=1.0, top_k=130, top_p=1.0):
     return kept / kept.sum()
 
 
+@pytest.mark.thousands_of_rows
 @pytest.mark.parametrize(
     "settings",
     [{}, {"temperature": 0.8, "top_p": 0.7}, {"temperature": 1.5, "top_k": 40, "top_p": 0.9}],
@@ -44,6 +45,7 @@ def test_draws_over_seeds_follow_the_softmax(backend):
     assert p_value(tokens, probabilities()) > LEVEL
 
 
+@pytest.mark.thousands_of_rows
 def test_a_sampler_whose_temperature_is_a_tenth_off_fails(draws):
     assert p_value(draws(LOGITS, DRAWS, temperature=1.1), probabilities()) < 1e-9
 
@@ -57,6 +59,7 @@ def test_19_equal_logits_are_even_just_below_top_p_1(draws):
     assert p_value(draws([0.0] * 19, 5000, top_p=0.9999999), numpy.full(19, 1 / 19)) > LEVEL
 
 
+@pytest.mark.thousands_of_rows
 def test_5000_equal_logits_are_even_at_top_p_1(draws, backend):
     if backend == "reference":  # too slow to reach every id, so by hundreds
         tokens = numpy.array(draws([0.0] * 5000, 2000)) // 100
@@ -65,6 +68,10 @@ def test_5000_equal_logits_are_even_at_top_p_1(draws, backend):
         tokens = draws([0.0] * 5000, 100_000)
         assert len(set(tokens)) == 5000
         assert p_value(tokens, numpy.full(5000, 1 / 5000)) > LEVEL
+
+
+def test_5000_equal_logits_are_even_by_fifths_in_some_hundreds_of_draws(draws):
+    assert p_value(numpy.array(draws([0.0] * 5000, 200)) // 1000, numpy.full(5, 1 / 5)) > LEVEL
 
 
 def test_noise_is_exponential_and_uncorrelated_within_a_block():

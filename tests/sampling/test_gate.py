@@ -2,28 +2,28 @@
 
 import pytest
 
-from engine import SamplingParams
+from engine import LLM, SamplingParams
 from engine.modeling.attention import Feed
-from engine.sampling import Status, cpu
+from engine.sampling import Status, cpu, cuda
 from engine.spec_decode.draft_model import DraftModel
 from tests import tiny
 
 PROMPTS = ["Once", "Twice"]
-PARAMS = SamplingParams(seed=3, max_tokens=12, ignore_eos=True, frequency_penalty=0.5)
+PARAMS = SamplingParams(seed=3, max_tokens=12, ignore_eos=True, frequency_penalty=0.5, logprobs=1)
 TABLE = "| id | name | price |\n|---|---|---|\n" + "".join(
     f"| {row} | item {row} | {row * 3}.50 |\n" for row in range(50)
 )
 
 
-def break_backend(monkeypatch, fault, whose):
-    """Makes the native backend write this id, this status, or nothing, for one of the models."""
-    sound, propose, drafting = cpu.sample_rows, DraftModel.propose, []
+def break_backend(monkeypatch, module, fault, whose):
+    """Makes a native backend write this id, this status, or nothing, for one of the models."""
+    sound, propose, drafting = module.sample_rows, DraftModel.propose, []
 
-    def watched_propose(self, batch):
+    def watched_propose(*arguments):
         drafting.append(True)
-        drafts = propose(self, batch)
+        proposal = propose(*arguments)
         drafting.clear()
-        return drafts
+        return proposal
 
     def faulty(logits, batch, positions, bitmask, out):
         is_broken = whose == ("draft" if drafting else "target")
@@ -35,25 +35,56 @@ def break_backend(monkeypatch, fault, whose):
             (out.status.fill_(77) if fault == "status" else out.token_ids.fill_(fault))
 
     monkeypatch.setattr(DraftModel, "propose", watched_propose)
-    monkeypatch.setattr(cpu, "sample_rows", faulty)
+    monkeypatch.setattr(module, "sample_rows", faulty)
 
 
-@pytest.mark.parametrize("whose", ["target", "draft"])
-@pytest.mark.parametrize(
-    "fault", [-1, tiny.VOCAB_SIZE, 1057103872, -1062346752, "nothing", "status"]
-)
-def test_a_faulty_backend_changes_no_text(plain, target, draft, monkeypatch, fault, whose):
-    expected = tiny.essence(plain.generate(PROMPTS, PARAMS))
+@pytest.fixture(params=["target", "draft"])
+def whose(request):
+    return request.param
+
+
+@pytest.fixture(params=[-1, tiny.VOCAB_SIZE, 1057103872, -1062346752, "nothing", "status"])
+def assert_no_text_changes(request, whose, target, draft, monkeypatch):
+    def check(module, name, device):
+        options = {"device": device, "sampler": name, "dtype": "float32"}
+        expected = LLM(target, **options).generate(PROMPTS, PARAMS)
+        llm = LLM(target, draft=draft, **options)
+        calls = [tiny.embedded(llm), tiny.embedded(llm, "draft")]
+        break_backend(monkeypatch, module, request.param, whose)
+        with pytest.warns(RuntimeWarning, match=f"the {name} sampler returned"):
+            results = llm.generate(PROMPTS, PARAMS)
+        assert tiny.essence(results) == tiny.essence(expected)
+        assert ranks(results) == ranks(expected)
+        for model_calls in calls:
+            assert model_calls
+            assert all(0 <= token < tiny.VOCAB_SIZE for call in model_calls for token in call)
+        # Once for each row that was read: all 24 tokens, or one failed draft a step but the last.
+        assert llm.stats.illegal_ids == (24 if whose == "target" else 22)
+
+    return check
+
+
+def ranks(results):
+    positions = [each for result in results for each in result.outputs[0].logprobs]
+    return [{token: logprob.rank for token, logprob in each.items()} for each in positions]
+
+
+def test_a_faulty_cpu_backend_changes_no_text(assert_no_text_changes):
+    assert_no_text_changes(cpu, "cpu", "cpu")
+
+
+def test_a_faulty_cuda_backend_changes_no_text(assert_no_text_changes, device):
+    assert_no_text_changes(cuda, "cuda", device)
+
+
+def test_an_id_that_only_the_target_has_does_not_reach_the_draft(tmp_path, monkeypatch):
+    target, draft = (tiny.save(tiny.model(vocab_size=n), tmp_path / str(n)) for n in (320, 264))
     llm = tiny.load(target, draft=draft)
-    calls = [tiny.embedded(llm), tiny.embedded(llm, "draft")]
-    break_backend(monkeypatch, fault, whose)
-    with pytest.warns(RuntimeWarning, match="the cpu sampler returned"):
-        assert tiny.essence(llm.generate(PROMPTS, PARAMS)) == expected
-    for model_calls in calls:
-        assert model_calls
-        assert all(0 <= token < tiny.VOCAB_SIZE for call in model_calls for token in call)
-    # Once for each row that was read: all 24 tokens, or one failed draft a step but the last.
-    assert llm.stats.illegal_ids == (24 if whose == "target" else 22)
+    calls = tiny.embedded(llm, "draft")
+    break_backend(monkeypatch, cpu, 300, "draft")
+    with pytest.warns(RuntimeWarning, match="token id 300"):
+        llm.generate([[5]], PARAMS)
+    assert max(map(max, calls)) < 264
 
 
 def test_a_failed_row_ends_its_request_and_keeps_its_earlier_tokens(draft, tmp_path):

@@ -6,12 +6,18 @@ import torch
 
 from engine import native
 from engine.sampling import SamplingBatch, SamplingParams, noise, sample
+from tests import backends
+
+
+@pytest.fixture(params=["reference", *native.INSTRUCTION_SETS])
+def host_backend(request, monkeypatch):
+    yield from backends.use(request.param, monkeypatch)
 
 
 @pytest.fixture
-def parts(backend):
-    """The backend's own Philox, exponential and noise."""
-    if backend == "reference":
+def parts(host_backend):
+    """The backend's own Philox, exponential and noise. CUDA compiles the CPU's header."""
+    if host_backend == "reference":
         return SimpleNamespace(
             philox=lambda counter, key: noise.philox(torch.tensor(counter).unbind(), key).tolist(),
             exponential=lambda bits: noise.exponential(torch.tensor(bits)).item(),

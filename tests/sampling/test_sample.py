@@ -64,7 +64,9 @@ def test_padding_is_never_looked_at(backend):
     logits[:, 14], logits[:, 15] = 100, math.nan
     out = sample(logits, seeded(50), vocab_size=12, backend=backend)
     assert (out.status == Status.OK).all()
-    assert out.token_ids.equal(sample(logits[:, :12].clone(), seeded(50)).token_ids)
+    assert out.token_ids.equal(
+        sample(logits[:, :12].clone(), seeded(50), backend=backend).token_ids
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -152,6 +154,7 @@ def test_an_id_outside_the_vocabulary_never_reaches_a_kernel(name, make, token):
     ("arguments", "message"),
     [
         ({"logits": torch.zeros(3, 40)}, r"logits must be \[2, V\]"),
+        ({"logits": torch.zeros(2, 40).numpy()}, "must be a torch tensor"),
         ({"logits": torch.zeros(2, 40).double()}, "float32, float16 or bfloat16"),
         ({"logits": torch.zeros(2, 40, device="meta")}, "on meta"),
         ({"vocab_size": 41}, "vocab_size"),
@@ -165,7 +168,7 @@ def test_an_id_outside_the_vocabulary_never_reaches_a_kernel(name, make, token):
         ({"bitmask": torch.ones(2, 2, dtype=torch.int64)}, r"int32 \[2, 2\]"),
         ({"out": sample(torch.zeros(1, 4), seeded(1), backend="reference")}, "out must be"),
         ({"backend": "fast"}, "backend must be"),
-        ({"backend": "cuda"}, "no native cuda sampler"),
+        ({"backend": "cuda"}, "cuda sampler cannot read logits on cpu"),
     ],
 )
 def test_a_bad_argument_is_refused_by_name(arguments, message):
@@ -173,21 +176,26 @@ def test_a_bad_argument_is_refused_by_name(arguments, message):
         sample(**{"logits": torch.zeros(2, 40), "batch": seeded(2)} | arguments)
 
 
-def test_auto_is_native_on_a_cpu_and_says_that_a_gpu_gets_the_reference():
-    assert choose_backend("auto", torch.device("cpu")) == "cpu"
-    with pytest.warns(RuntimeWarning, match="slow reference sampler"):
-        assert choose_backend("auto", torch.device("cuda")) == "reference"
+def test_auto_is_native_on_a_cpu_and_says_that_another_device_gets_the_reference():
+    assert choose_backend("auto", torch.device("cpu"), 10) == "cpu"
+    with pytest.warns(RuntimeWarning, match="slow reference sampler: .* on mps"):
+        assert choose_backend("auto", torch.device("mps"), 10) == "reference"
     with pytest.raises(ValueError, match="cannot read logits on cuda"):
-        choose_backend("cpu", torch.device("cuda"))
+        choose_backend("cpu", torch.device("cuda"), 10)
 
 
-def test_with_no_library_auto_warns_and_cpu_raises(monkeypatch):
+def test_with_no_library_auto_warns_and_a_named_backend_raises(monkeypatch):
     monkeypatch.setattr(native.importlib.metadata, "distributions", lambda name: [])
     native.cpu_library.cache_clear()
     with pytest.warns(RuntimeWarning, match="not built"):
         assert sample(torch.tensor([[0.0, 50.0]]), seeded(1)).token_ids == 1
     with pytest.raises(ValueError, match="not built"):
         sample(torch.zeros(1, 2), seeded(1), backend="cpu")
+    native.cuda_library.cache_clear()
+    with pytest.warns(RuntimeWarning, match="not built.*nvcc"):
+        assert choose_backend("auto", torch.device("cuda"), 10) == "reference"
+    with pytest.raises(ValueError, match="not built"):
+        choose_backend("cuda", torch.device("cuda"), 10)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
