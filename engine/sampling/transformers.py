@@ -1,0 +1,195 @@
+"""The sampler as the decoding loop of Transformers' `generate`. docs/embedding.md is its manual."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import EosTokenCriteria, StoppingCriteriaList
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from engine.errors import InputError
+from engine.sampling import SamplingBatch, SamplingParams, Status, sample
+from engine.sampling.gate import CAUSES, first_illegal
+from engine.seeds import random_seed, sample_key
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release, and by kind of model
+
+
+def sampler(params: SamplingParams) -> Callable[..., Any]:
+    """What `model.generate(..., custom_generate=...)` takes. Every row draws with `params`."""
+    if not isinstance(params, SamplingParams):
+        raise InputError(f"params must be one SamplingParams, not a {type(params).__name__}")
+    if params.stop:
+        raise InputError("stop needs text; give generate a StopStringCriteria in stopping_criteria")
+    if params.n != 1:
+        raise InputError("n must be 1; give generate num_return_sequences and do_sample=True")
+    for name in ("logprobs", "prompt_logprobs"):
+        if getattr(params, name) is not None:
+            raise InputError(f"{name} cannot be reported through generate; use LLM.generate")
+    return partial(_generate, params)
+
+
+def _generate(
+    params: SamplingParams,
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,  # unused: it would apply temperature and top-k a second time
+    stopping_criteria: Any,
+    generation_config: Any,
+    **model_kwargs: Any,
+) -> Any:
+    _check_call(model, input_ids, generation_config)
+    vocab_size = _vocab_size(model)
+    prompts = _prompts(input_ids, model_kwargs.get("attention_mask"), vocab_size)
+    end_ids, pad_id = _special_ids(generation_config, vocab_size)
+    if params.ignore_eos:  # the sampler reads this too, and then masks no end token
+        stopping_criteria = StoppingCriteriaList(
+            each for each in stopping_criteria if not isinstance(each, EosTokenCriteria)
+        )
+    seed = random_seed() if params.seed is None else params.seed
+    keyed = [replace(params, seed=sample_key(seed, ids, row)) for row, ids in enumerate(prompts)]
+    batch = SamplingBatch(keyed, prompts, end_token_ids=end_ids, device=input_ids.device)
+    rows = _Rows(input_ids, batch, stopping_criteria, {*params.stop_token_ids}, pad_id)
+
+    for step in range(_most_steps(params.max_tokens, model.config, max(map(len, prompts)))):
+        # The two private calls know each model's masks, positions and cache. No public one does.
+        if step == 0:
+            outputs = model._prefill(input_ids, generation_config, model_kwargs)
+        else:
+            unseen = 1 if model_kwargs["use_cache"] else None
+            inputs = model.prepare_inputs_for_generation(
+                rows.ids, next_sequence_length=unseen, **model_kwargs
+            )
+            outputs = model(**inputs, return_dict=True)
+        model_kwargs = model._update_model_kwargs_for_generation(outputs, model_kwargs)
+        rows.extend(outputs.logits[:, -1, :vocab_size].to(input_ids.device))
+        if not rows.live:
+            break
+    if generation_config.return_dict_in_generate:
+        return _as_dict(rows.ids, model_kwargs)
+    return rows.ids
+
+
+class _Draw(NamedTuple):
+    token: int
+    status: int
+    meets_criteria: bool
+
+
+class _Rows:
+    """The ids so far. Only legal ones join them, and a row that has ended gains padding."""
+
+    def __init__(
+        self, ids: Tensor, batch: SamplingBatch, criteria: Any, stop_ids: set[int], pad_id: int
+    ) -> None:
+        self.ids = ids
+        self.live = list(range(len(ids)))
+        self._is_live = torch.ones(len(ids), dtype=torch.bool, device=ids.device)  # for the device
+        self._batch, self._criteria = batch, criteria
+        self._stop_ids, self._pad_id = stop_ids, pad_id
+
+    def extend(self, logits: Tensor) -> None:
+        vocab_size = logits.shape[1]
+        out = sample(logits, self._batch)
+        ids, draws = self._gated(out.token_ids, out.status, vocab_size)
+        if fault := _fault(draws, vocab_size):
+            message = f"the sampler returned {fault}; the step was drawn again with the reference"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            out = sample(logits, self._batch, backend="reference", out=out)
+            ids, draws = self._gated(out.token_ids, out.status, vocab_size)
+        self.ids = ids
+        self._batch.append(out.token_ids)
+
+        for row in list(self.live):
+            token, status, meets_criteria = draws[row]
+            if status != Status.OK:
+                warnings.warn(f"row {row} ends with {CAUSES[status]}", RuntimeWarning, stacklevel=1)
+            if status != Status.OK or meets_criteria or token in self._stop_ids:
+                self.live.remove(row)
+                self._is_live[row] = False
+
+    def _gated(self, tokens: Tensor, status: Tensor, vocab_size: int) -> tuple[Tensor, list[_Draw]]:
+        """The longer ids, and each row's draw. It runs on the device, and the host reads once."""
+        passes = self._is_live & (status == Status.OK) & (tokens >= 0) & (tokens < vocab_size)
+        ids = torch.cat([self.ids, tokens.where(passes, self._pad_id)[:, None]], dim=1)
+        report = torch.stack([tokens, status, self._criteria(ids, None)], dim=1)
+        return ids, [_Draw(*draw) for draw in report.tolist()]
+
+
+def _fault(draws: list[_Draw], vocab_size: int) -> str | None:
+    """What no sound backend returns. Ended rows count too, since their ids join the histories."""
+    for row, (token, status, _) in enumerate(draws):
+        if status != Status.OK and status not in CAUSES:
+            return f"no token (status {status}) for row {row}"
+        if not 0 <= token < vocab_size:
+            return f"token id {token} for row {row}"
+    return None
+
+
+def _check_call(model: Any, input_ids: Tensor, config: Any) -> None:
+    if model.config.is_encoder_decoder:
+        raise InputError("the model must be decoder-only, and this is an encoder-decoder")
+    if input_ids.numel() == 0:
+        raise InputError("input_ids must hold the prompt; inputs_embeds alone is not enough")
+    if config.num_beams > 1:
+        raise InputError(f"num_beams must be 1, not {config.num_beams}: the sampler has no beams")
+    refused = ["penalty_alpha", "dola_layers", "force_words_ids", "prompt_lookup_num_tokens"]
+    if config.return_dict_in_generate:
+        refused += ["output_scores", "output_logits", "output_attentions", "output_hidden_states"]
+    for name in refused:
+        if getattr(config, name, None):
+            raise InputError(f"{name} needs one of Transformers' own loops, not this sampler")
+
+
+def _vocab_size(model: Any) -> int:
+    embedded: int = len(model.get_input_embeddings().weight)
+    return min(embedded, getattr(model.get_output_embeddings(), "out_features", embedded))
+
+
+def _prompts(input_ids: Tensor, mask: Tensor | None, vocab_size: int) -> list[list[int]]:
+    """Each row without its padding, which is checked too: the model embeds it."""
+    _check_ids(input_ids.flatten().tolist(), "input_ids", vocab_size)
+    ids = input_ids.cpu()
+    # A mask that also covers a cache is longer than the ids.
+    kept = torch.ones_like(ids) if mask is None else mask[:, -ids.shape[1] :].cpu()
+    return [row[keep != 0].tolist() for row, keep in zip(ids, kept, strict=True)]
+
+
+def _special_ids(config: Any, vocab_size: int) -> tuple[list[int], int]:
+    """The end tokens that can be drawn, and the id that follows a row's end."""
+
+    def listed(ids: Any) -> list[int]:
+        return [] if ids is None else torch.as_tensor(ids).flatten().tolist()
+
+    end_ids = [token for token in listed(config.eos_token_id) if 0 <= token < vocab_size]
+    pad_id = [*listed(config.pad_token_id), *end_ids, 0][0]
+    _check_ids([pad_id], "pad_token_id", vocab_size)
+    return end_ids, pad_id
+
+
+def _check_ids(token_ids: list[int], source: str, vocab_size: int) -> None:
+    if (token := first_illegal(token_ids, vocab_size)) is not None:
+        raise InputError(f"{source} has token id {token}, outside 0 to {vocab_size - 1}")
+
+
+def _most_steps(max_tokens: int | None, config: Any, longest_prompt: int) -> int:
+    """What both `max_tokens` and the model's context allow."""
+    context = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    room = context - longest_prompt if context > 0 else sys.maxsize
+    if room < 1:
+        raise InputError(
+            f"the prompt is too long: its {longest_prompt} tokens leave no room "
+            f"in the context of {context}"
+        )
+    return room if max_tokens is None else min(max_tokens, room)
+
+
+def _as_dict(ids: Tensor, model_kwargs: dict[str, Any]) -> Any:
+    cache = next((model_kwargs[name] for name in _CACHE_NAMES if name in model_kwargs), None)
+    (name,) = (each.name for each in fields(GenerateDecoderOnlyOutput) if each.name in _CACHE_NAMES)
+    return GenerateDecoderOnlyOutput(sequences=ids, **{name: cache})
