@@ -34,6 +34,11 @@ struct RowSettings {
   int32_t first_bias;  // where the values for `biased` start in SampleCall::biases
 };
 
+// Whether the row keeps its first token alone.
+TOKENRACE_SHARED bool is_greedy(const RowSettings& row) {
+  return row.temperature == 0 || row.top_k == 1 || row.top_p == 0;
+}
+
 // Python has checked that every listed id is below vocab_size. Strides count elements.
 struct SampleCall {
   const void* logits;
@@ -76,6 +81,10 @@ struct RowInput {
   }
   TOKENRACE_SHARED Span held_back() const {
     return call.output_lengths[row] < settings().min_tokens ? settings().held_back : Span{};
+  }
+  TOKENRACE_SHARED bool lists_ids() const {
+    return settings().allowed.length > 0 || settings().banned.length > 0 ||
+           settings().biased.length > 0 || held_back().length > 0;
   }
 
   TOKENRACE_SHARED const int32_t* history() const {

@@ -18,9 +18,9 @@ class Adjustments {
   bool mark(const RowInput& input, int32_t blocks) {
     const RowSettings& settings = input.settings();
     const History history = penalized(input);
-    const bool has_list = settings.allowed.length || settings.banned.length ||
-                          settings.biased.length || input.held_back().length;
-    if (!has_list && input.call.bitmask == nullptr && history.start == history.end) return false;
+    if (!input.lists_ids() && input.call.bitmask == nullptr && history.start == history.end) {
+      return false;
+    }
 
     allowed_.assign(blocks, settings.allowed.length == 0 ? ~uint64_t{0} : 0);
     for_each_id(input, settings.allowed, [&](uint32_t id, int) { add(allowed_, id); });

@@ -27,10 +27,6 @@ class Sampler {
   }
 
  private:
-  static bool is_greedy(const RowSettings& settings) {
-    return settings.temperature == 0 || settings.top_k == 1 || settings.top_p == 0;
-  }
-
   bool has_top_k(const RowSettings& settings) const {
     return settings.top_k > 0 && settings.top_k < call_.vocab_size;
   }

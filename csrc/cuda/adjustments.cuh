@@ -14,9 +14,7 @@ class Adjustments {
       : input_(input),
         shared_(shared),
         has_allowed_(input.settings().allowed.length > 0),
-        has_notes_(has_allowed_ || has_penalty(input.settings()) ||
-                   input.settings().banned.length > 0 || input.settings().biased.length > 0 ||
-                   input.held_back().length > 0) {}
+        has_notes_(input.lists_ids() || has_penalty(input.settings())) {}
 
   // Flags and counts commute, so the order in which threads add them does not matter.
   TOKENRACE_DEVICE void take_notes() const {

@@ -16,7 +16,7 @@ namespace tokenrace {
 template <Dtype kDtype>
 TOKENRACE_DEVICE Key draw(const Row<kDtype>& row, const RowInput& input) {
   const RowSettings& settings = input.settings();
-  if (settings.temperature == 0 || settings.top_k == 1 || settings.top_p == 0) return row.first();
+  if (is_greedy(settings)) return row.first();
 
   const Key top_k = top_k_prefix(row, settings.top_k);
   const float least = min_p_prefix(settings.min_p, row.max(), settings.temperature).logit;

@@ -30,6 +30,11 @@ def first_illegal(token_ids: Iterable[int], vocab_size: int) -> int | None:
     return next((token for token in token_ids if not 0 <= token < vocab_size), None)
 
 
+def passes(token_ids: Tensor, status: Tensor, vocab_size: int) -> Tensor:
+    """Whether each drawn id may reach an embedding. It stays on the ids' device."""
+    return (status == Status.OK) & (token_ids >= 0) & (token_ids < vocab_size)
+
+
 @dataclass(frozen=True)
 class Gate:
     """The engine's only way to the sampler."""
@@ -54,7 +59,7 @@ class Draws:
     ) -> None:
         self._gate, self._logits, self._rows = gate, logits, rows
         token_ids, status = sample(logits, rows, backend=gate.backend)
-        passed = (status == Status.OK) & (token_ids >= 0) & (token_ids < vocab_size)
+        passed = passes(token_ids, status, vocab_size)
         self.safe_ids = token_ids * passed
         self._read = readback.add(torch.stack([passed, status, token_ids], dim=1))
 

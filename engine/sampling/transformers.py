@@ -14,7 +14,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from engine.errors import InputError
 from engine.sampling import SamplingBatch, SamplingParams, Status, sample
-from engine.sampling.gate import CAUSES, first_illegal
+from engine.sampling.gate import CAUSES, first_illegal, passes
 from engine.seeds import random_seed, sample_key
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release, and by kind of model
@@ -115,8 +115,8 @@ class _Rows:
 
     def _gated(self, tokens: Tensor, status: Tensor, vocab_size: int) -> tuple[Tensor, list[_Draw]]:
         """The longer ids, and each row's draw. It runs on the device, and the host reads once."""
-        passes = self._is_live & (status == Status.OK) & (tokens >= 0) & (tokens < vocab_size)
-        ids = torch.cat([self.ids, tokens.where(passes, self._pad_id)[:, None]], dim=1)
+        joins = self._is_live & passes(tokens, status, vocab_size)
+        ids = torch.cat([self.ids, tokens.where(joins, self._pad_id)[:, None]], dim=1)
         report = torch.stack([tokens, status, self._criteria(ids, None)], dim=1)
         return ids, [_Draw(*draw) for draw in report.tolist()]
 
