@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from engine.blocks import BlockPool, blocks_for
 from engine.decoder import Decoder
+from engine.drawer import drawer_for
 from engine.loop import StepLoop
-from engine.modeling.runner import Runner
 from engine.plan import Plan
 from engine.request import Request
 from engine.results import Result, Stats
@@ -21,22 +21,22 @@ class Engine:
         target, draft, options = plan.target, plan.draft, plan.options
         for checkpoint in plan.checkpoints:
             checkpoint.fetch_weights()
-        draft_weights = draft.load() if draft else None  # the smaller fails sooner
-        target_weights = target.load()
+        draft_network = draft.load() if draft else None  # the smaller fails sooner
+        network = target.load()
 
         self.requests = plan.request_builder()
         blocks = blocks_for(self.requests.cache_tokens)
         self.stats = Stats(plan.backend)
         gate = Gate(plan.backend, self.stats)
         draft_model = None
-        if draft:
-            runner = Runner(draft_weights, draft.shapes, draft.vocab_size, blocks)
-            draft_model = DraftModel(runner, draft.context, gate, target.vocab_size)
-        runner = Runner(target_weights, target.shapes, target.vocab_size, blocks)
+        if draft and draft_network:
+            drawer = drawer_for(draft.runner(draft_network, blocks), gate, target.vocab_size)
+            draft_model = DraftModel(drawer, draft.context)
+        drawer = drawer_for(target.runner(network, blocks), gate, target.vocab_size)
 
         running, vocabulary = RunningBatch(plan.device), self.requests.vocabulary
         self.loop = StepLoop(
-            Decoder(runner, draft_model, gate, running, vocabulary, plan.candidate_window),
+            Decoder(drawer, draft_model, running, vocabulary, plan.candidate_window),
             BlockPool(blocks),
             options.max_batch_size,
             options.draft_tokens if draft else 0,

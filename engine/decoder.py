@@ -6,12 +6,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from engine.detokenizer import Vocabulary
+from engine.drawer import Drawer
 from engine.logprobs import PendingLogprobs
-from engine.modeling.attention import Feed
-from engine.modeling.runner import Runner
+from engine.modeling.layout import Feed
 from engine.results import Logprobs
 from engine.running_batch import RunningBatch
-from engine.sampling.gate import Draws, Gate, RowError
+from engine.sampling.gate import Draws, RowError
 from engine.sampling.packing import as_longs
 from engine.sampling.readback import Readback
 from engine.scheduler import Work
@@ -42,9 +42,8 @@ class _Pending(NamedTuple):
 
 @dataclass(frozen=True)
 class Decoder:
-    target: Runner
+    target: Drawer
     draft_model: DraftModel | None
-    gate: Gate
     running: RunningBatch
     vocabulary: Vocabulary
     candidate_window: int | None  # None verifies exactly
@@ -57,9 +56,9 @@ class Decoder:
         proposal = self._propose(drawing, readback)
 
         feeds = [_feed(work, proposal, places.get(work.sequence)) for work in batch]
-        drawn, scored = self.target.forward(feeds)
         rows = rows_to_verify(self.running, proposal, self.candidate_window)
-        draws = self.gate.draw(drawn, rows, self.target.vocab_size, readback)
+        logits, draws = self.target.draw(feeds, rows, readback)
+        drawn, scored = logits[: len(rows)], logits[len(rows) :]
         pending = _queue_logprobs(batch, feeds, drawn, scored, draws, readback)
 
         # All is queued by now, so the first thing read is the step's one wait for the device.
@@ -68,7 +67,7 @@ class Decoder:
 
     def _propose(self, drawing: list[Work], readback: Readback) -> Proposal:
         if self.draft_model is None:
-            return Proposal([0] * len(drawing), self.target.model.device)
+            return Proposal([0] * len(drawing), self.target.runner.device)
         return self.draft_model.propose(drawing, self.running, readback)
 
     def _read(self, draws: Draws, pending: _Pending, draft: list[int]) -> Outcome:

@@ -69,8 +69,9 @@ def test_the_steps_of_one_group_share_the_kernels_scratch(device, target, monkey
 
 
 def steps_of(llm):
-    steps = []
-    llm._engine.loop.decoder.target.model.register_forward_hook(lambda *_: steps.append(True))
+    steps, drawer = [], llm._engine.loop.decoder.target
+    draw = drawer.draw
+    drawer.draw = lambda *call: steps.append(True) or draw(*call)
     return steps
 
 

@@ -106,7 +106,7 @@ def test_ctrl_c_inside_a_step_leaves_the_engine_as_new(plain, target, draft):
         if len(calls) == 5:
             raise KeyboardInterrupt
 
-    llm._engine.loop.decoder.target.model.model.layers[1].register_forward_pre_hook(interrupt)
+    tiny.after_each_pass(llm, interrupt)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(PROMPTS, FORTY)
     assert blocks_held(llm) == 0

@@ -122,12 +122,26 @@ def essence(results):
     ]
 
 
-def embedded(llm, role="target"):
-    """A list that from now on gains the ids of each call of that model's embedding."""
+def runner_of(llm, role="target"):
     decoder = llm._engine.loop.decoder
-    runner = decoder.target if role == "target" else decoder.draft_model._runner
+    return decoder.target.runner if role == "target" else decoder.draft_model._runner
+
+
+def after_each_pass(llm, hook, role="target"):
+    """From now on, calls hook(layout) when that model's network has run."""
+    runner = runner_of(llm, role)
+    network = runner.network
+
+    def watched(layout, attention):
+        logits = network(layout, attention)
+        hook(layout)
+        return logits
+
+    runner.network = watched
+
+
+def embedded(llm, role="target"):
+    """A list that from now on gains the ids of each of that model's forward passes."""
     calls = []
-    runner.model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, inputs: calls.append(inputs[0].flatten().tolist())
-    )
+    after_each_pass(llm, lambda layout: calls.append(layout.token_ids.tolist()), role)
     return calls

@@ -17,10 +17,11 @@ from transformers import (
 )
 
 from engine.errors import InputError, one_line
-from engine.modeling.attention import LayerShape
+from engine.modeling.attention import LayerShape, ReferenceAttention
 from engine.modeling.files import ModelFiles
-from engine.modeling.forward import Model
+from engine.modeling.forward import Model, TransformersNetwork
 from engine.modeling.probe import probe, rehearse
+from engine.modeling.runner import Network, Runner
 from engine.sampling.packing import DTYPES
 
 
@@ -71,7 +72,7 @@ class Checkpoint:
         with self._explaining("cannot load"):
             self._files.fetch_weights()
 
-    def load(self) -> Model:
+    def load(self) -> Network:
         """The model with its fetched weights, checked and under our attention."""
         with self._explaining("cannot load"):
             model, report = AutoModelForCausalLM.from_pretrained(
@@ -91,7 +92,12 @@ class Checkpoint:
             model.to(self._device)
         with self._explaining(f"unsupported architecture {model.config.model_type} in"):
             self.shapes = probe(model, self.vocab_size, self.context)
-        return model
+        return TransformersNetwork(model)
+
+    def runner(self, network: Network, blocks: int) -> Runner:
+        """The loaded network, with a cache of this many blocks."""
+        attention = ReferenceAttention(self.shapes, blocks, self.dtype, self._device)
+        return Runner(network, attention, self.vocab_size, self._device)
 
     @contextmanager
     def _explaining(self, problem: str) -> Iterator[None]:

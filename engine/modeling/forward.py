@@ -1,6 +1,8 @@
 """How a Transformers model is called with an attention function of ours."""
 
+import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,10 +10,11 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from engine.errors import InputError
-from engine.sampling.packing import as_longs
+from engine.modeling.attention import Attention, Scoring
+from engine.modeling.layout import Layout
 
 Model = Any  # a Transformers model with a language head
-Attention = Callable[..., Tensor]
+AttentionFunction = Callable[..., Tensor]  # with the signature that Transformers calls
 
 
 def use_our_attention(model: Model) -> None:
@@ -20,7 +23,7 @@ def use_our_attention(model: Model) -> None:
 
 
 def _dispatch(
-    *args: Any, tokenrace_attention: Attention | None = None, **keywords: Any
+    *args: Any, tokenrace_attention: AttentionFunction | None = None, **keywords: Any
 ) -> tuple[Tensor, None]:
     if tokenrace_attention is None:
         raise InputError("its layers do not pass keywords on to their attention function")
@@ -28,21 +31,40 @@ def _dispatch(
 
 
 @torch.inference_mode()
-def flat_forward(
-    model: Model,
-    token_ids: Tensor,
-    positions: list[int],
-    wanted: list[int],
-    attention: Attention,
-) -> Tensor:
-    """Runs one flat row of tokens, and returns the logits at the indices in `wanted`."""
-    device = model.device
+def flat_forward(model: Model, layout: Layout, attention: AttentionFunction) -> Tensor:
     output = model(
-        input_ids=token_ids[None],
-        position_ids=as_longs(positions, device)[None],
-        logits_to_keep=as_longs(wanted, device),
+        input_ids=layout.token_ids[None],
+        position_ids=layout.positions[None],
+        logits_to_keep=layout.wanted,
         use_cache=False,
         tokenrace_attention=attention,
     )
     logits: Tensor = output.logits[0]
     return logits
+
+
+@dataclass(frozen=True)
+class TransformersNetwork:
+    model: Model
+
+    def __call__(self, layout: Layout, attention: Attention) -> Tensor:
+        layers = itertools.count()  # in the order in which they call
+
+        def attend(
+            module: torch.nn.Module,
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            attention_mask: None,
+            scaling: float | None = None,
+            sliding_window: int | None = None,
+            softcap: float | None = None,
+            **harmless: Any,  # the probe refuses a model that passes anything else that matters
+        ) -> Tensor:
+            """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]."""
+            scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+            query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+            scoring = Scoring(scale, sliding_window, softcap)
+            return attention(next(layers), layout, query, key, value, scoring)[None]
+
+        return flat_forward(self.model, layout, attend)

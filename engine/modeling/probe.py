@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.modeling.attention import Feed, LayerShape
-from engine.modeling.forward import Model, flat_forward, use_our_attention
+from engine.modeling.attention import LayerShape, ReferenceAttention
+from engine.modeling.forward import Model, TransformersNetwork, flat_forward, use_our_attention
+from engine.modeling.layout import Feed, Layout
 from engine.modeling.runner import Runner
-from engine.sampling.packing import as_longs
 
 _APPLIED = {"scaling", "sliding_window", "softcap"}
 _HARMLESS = {
@@ -60,7 +60,7 @@ class _Recorder:
 
     def run(self, model: Model) -> None:
         use_our_attention(model)
-        flat_forward(model, as_longs([0], model.device), [0], [0], self)
+        flat_forward(model, Layout.of([Feed([0], 0, [0], drawn=1)], 1, model.device), self)
         layers = model.config.get_text_config().num_hidden_layers
         if len(self.shapes) != layers:
             raise InputError(
@@ -99,11 +99,12 @@ def probe(model: Model, vocab_size: int, context: int) -> list[LayerShape]:
     _check_windows(model.config.get_text_config(), recorder.windows, context)
 
     # The second chunk comes after another sequence, which shows a layer that mixes neighbours.
-    runner = Runner(model, recorder.shapes, vocab_size, blocks=2)
+    attention = ReferenceAttention(recorder.shapes, 2, model.dtype, model.device)
+    runner = Runner(TransformersNetwork(model), attention, vocab_size, model.device)
     half = len(token_ids) // 2
-    first, _ = runner.forward([Feed(token_ids[: half or 1], 0, [0], drawn=half)])
+    first = runner.forward([Feed(token_ids[: half or 1], 0, [0], drawn=half)])
     other = Feed(token_ids[::-1], 0, [1])
-    second, _ = runner.forward([other, Feed(token_ids[half:], half, [0], len(token_ids) - half)])
+    second = runner.forward([other, Feed(token_ids[half:], half, [0], len(token_ids) - half)])
     _check_logits(torch.cat([first, second]), own.logits[0, :, :vocab_size], model.dtype)
     return recorder.shapes
 

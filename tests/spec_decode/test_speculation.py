@@ -98,9 +98,7 @@ def test_a_rejected_token_with_a_nan_embedding_spoils_nothing(tmp_path):
 def test_a_perfect_draft_is_always_accepted_while_the_length_changes(plain, target):
     llm = tiny.load(target, draft=target, draft_tokens=3)
     loop, lengths = llm._engine.loop, itertools.cycle([0, 3, 3])
-    loop.decoder.target.model.register_forward_hook(
-        lambda *_: setattr(loop, "draft_tokens", next(lengths))
-    )
+    tiny.after_each_pass(llm, lambda _: setattr(loop, "draft_tokens", next(lengths)))
     calls = tiny.embedded(llm)
     drafted, accepted = assert_as_plain(llm, plain, prompts=PROMPTS[:1])
     assert list(map(len, calls[:4])) == [3 + 3, 1, 1 + 3, 1 + 3]
