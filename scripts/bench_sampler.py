@@ -5,15 +5,10 @@ scripts/setup bench && .venv/bin/python scripts/bench_sampler.py
 
 import argparse
 import importlib.util
-import platform
-import re
 from pathlib import Path
 
 import torch
-import transformers
-from bench import gpu, suites
-
-from engine.native import cpu_library
+from bench import gpu, machine, suites
 
 CPU_SUITES = {
     "peers": suites.peers,
@@ -54,28 +49,19 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def processor_name() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.machine()
-
-
-def find_llama() -> tuple[str, suites.Peers]:
-    """What the header says of llama.cpp, and its sampler if it is installed."""
+def native_peers() -> suites.Peers:
     if not importlib.util.find_spec("llama_cpp"):
-        return "llama.cpp is left out: `scripts/setup bench` installs it", {}
+        return {}
     from bench import llama
 
-    return llama.describe(), {suites.LLAMA: llama.sampler}
+    return {suites.LLAMA: llama.sampler}
 
 
 def run_on_cpu(args: argparse.Namespace) -> None:
-    hardware = f"{processor_name()}, {cpu_library().instruction_set}"
-    about_llama, native_peers = find_llama()
-    versions = f"torch {torch.__version__}; Transformers {transformers.__version__}; {about_llama}"
-    print(f"{hardware}; {versions}")
+    hardware = machine.hardware()
+    print(f"{hardware}; {machine.software()}")
     plan = suites.Plan(
-        args.rows, args.vocab_size, args.rounds, args.seconds, args.model, native_peers
+        args.rows, args.vocab_size, args.rounds, args.seconds, args.model, native_peers()
     )
     for name in args.suite:
         print(f"\n### {name}\n")

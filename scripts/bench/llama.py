@@ -7,13 +7,8 @@ not accept the drawn token, so that the history stays as it is.
 """
 
 import ctypes
-import os
-import re
-import subprocess
-import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import llama_cpp
@@ -21,17 +16,12 @@ import torch
 from torch import Tensor
 
 from bench.case import Case
+from bench.llama_rows import compile_row_loop
 from engine.sampling import SamplingParams
 
 
-def describe() -> str:
-    """The version, and the features of its CPU kernels, which show that the build is native."""
-    features = re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode())
-    return f"llama.cpp from llama-cpp-python {llama_cpp.__version__} ({' '.join(features)})"
-
-
 def sampler(case: Case) -> Callable[[], Tensor]:
-    sample_rows = _compile_row_loop().sample_rows
+    sample_rows = compile_row_loop().sample_rows
     logits = case.logits.float().contiguous()
     rows, vocab_size = logits.shape
     chains = (ctypes.c_void_p * rows)()
@@ -73,13 +63,3 @@ def _links(params: SamplingParams, vocab_size: int, history_length: int) -> Iter
     if params.min_p:
         yield llama_cpp.llama_sampler_init_min_p(params.min_p, 1)
     yield llama_cpp.llama_sampler_init_dist(params.seed or 0)
-
-
-def _compile_row_loop() -> ctypes.CDLL:
-    """Filling the token array from NumPy would take three strided passes, and flatter us."""
-    source = Path(__file__).with_name("llama_rows.cpp")
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "llama_rows.so")
-        flags = ["-O3", "-march=native", "-shared", "-fPIC"]
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
-        return ctypes.CDLL(str(library))

@@ -1,0 +1,133 @@
+"""Checks the engine's tokens, then times it beside Transformers and llama.cpp, on a CPU.
+
+scripts/setup bench && .venv/bin/python scripts/bench_engine.py
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from bench import machine
+from engine_bench import contenders, inputs, memory, perplexity, speed
+from engine_bench.job import TEMPERATURE, TOP_P
+from engine_bench.models import Model
+from engine_bench.plan import Plan
+from engine_bench.report import print_verdicts
+
+from engine.errors import InputError
+
+SUITES = {
+    "one": speed.one,
+    "ngram": speed.ngram,
+    "batch": speed.batch,
+    "prefix": speed.prefix,
+    "file-one": speed.file_one,
+    "file-batch": speed.file_batch,
+    "memory": memory.suite,
+    "perplexity": perplexity.suite,
+}
+NEEDS = {"file-one": "prompts", "file-batch": "prompts", "perplexity": "text"}
+SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+STAND_INS = "openai-community/gpt2-medium", "distilbert/distilgpt2"
+
+
+def engine_option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    try:
+        if name and equals:
+            return name.replace("-", "_"), yaml.safe_load(value)
+    except yaml.YAMLError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as draft_tokens=4, not {text!r}")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add, names = parser.add_argument, contenders.NAMES
+    add("--suite", nargs="+", choices=SUITES, help="by default, all whose files are given")
+    add("--only", nargs="+", choices=names, metavar="NAME", help=f"of {', '.join(names)}")
+    add("--prompts", type=Path, metavar="FILE.jsonl", help='a "prompt" a line, for the file suites')
+    add("--text", type=Path, metavar="FILE.txt", help="for the perplexity suite")
+    add("--text-tokens", type=int, default=4096, help="how many of it to score (%(default)s)")
+    add("--rounds", type=int, help="turns each; by default 1 to 7, and the fewest for the slowest")
+    add("--batch-size", type=int, help="prompts at once, in place of a suite's own number")
+    add("--new-tokens", type=int, help="for each prompt, in place of a suite's own number")
+    add("--models", nargs=2, metavar=("LARGE", "SMALL"), help="in place of SmolLM2 360M and 135M")
+    add("--threads", type=int, default=torch.get_num_threads(), help="for all (%(default)s)")
+    add("--option", nargs="+", type=engine_option, default=[], help="NAME=VALUE, for our engine")
+    flash = argparse.BooleanOptionalAction
+    add("--flash-attention", action=flash, default=True, help="in llama.cpp")
+    store = Path(__file__).parents[1] / "build" / "bench"
+    add("--store", type=Path, default=store, help="keeps converted models (build/bench)")
+    args = parser.parse_args()
+
+    missing = {suite: flag for suite, flag in NEEDS.items() if not getattr(args, flag)}
+    args.suite = args.suite or [suite for suite in SUITES if suite not in missing]
+    for suite in missing.keys() & args.suite:
+        parser.error(f"the {suite} suite needs --{missing[suite]}")
+    floors = {"rounds": 1, "batch_size": 1, "threads": 1, "new_tokens": 2, "text_tokens": 2}
+    for flag, least in floors.items():
+        if (value := getattr(args, flag)) is not None and value < least:
+            parser.error(f"--{flag.replace('_', '-')} must be at least {least}")
+    return args
+
+
+def find_models(names: list[str] | None, store: Path) -> tuple[Model, Model, bool]:
+    """The large and the small one, and whether they stand in for SmolLM2."""
+    try:
+        large, small = (Model(name, store) for name in names or SMOLLM2)
+        return large, small, False
+    except InputError as error:
+        if names:
+            raise
+        print(f"{error}\nSo {' and '.join(STAND_INS)} stand in, with their own targets.\n")
+    large, small = (Model(name, store) for name in STAND_INS)
+    return large, small, True
+
+
+def make_plan(args: argparse.Namespace) -> Plan:
+    questions = inputs.read_questions(args.prompts) if args.prompts else []
+    text = inputs.read_text(args.text) if args.text else ""
+    return Plan(
+        *find_models(args.models, args.store),
+        threads=args.threads,
+        flash_attention=args.flash_attention,
+        options=dict(args.option),
+        only=args.only,
+        rounds=args.rounds,
+        batch_size=args.batch_size,
+        new_tokens=args.new_tokens,
+        questions=questions,
+        text=text,
+        text_tokens=args.text_tokens,
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    plan = make_plan(args)
+    torch.set_num_threads(plan.threads)
+    print(f"{machine.hardware()}, {plan.threads} threads; {machine.software()}")
+    changes = "".join(f"; ours with {name}={value}" for name, value in plan.options.items())
+    print(f"T {TEMPERATURE} and top_p {TOP_P}, but greedy in ngram{changes}")
+    verdicts = []
+    for name in args.suite:
+        print(f"\n### {name}\n", flush=True)
+        verdicts += SUITES[name](plan)
+    if verdicts:
+        print("\n### targets\n")
+        print_verdicts("A ratio is the median of the rounds', with their range.", verdicts)
+
+
+def main() -> None:
+    try:
+        run(parse_arguments())
+    except InputError as error:
+        print(f"bench_engine.py: error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()
