@@ -11,13 +11,16 @@ from typing import Any
 import torch
 import yaml
 from bench import machine
-from engine_bench import contenders, inputs, memory, perplexity, speed
+from engine_bench import contenders, memory, perplexity, speed
+from engine_bench.inputs import read_questions, read_tokens
 from engine_bench.job import TEMPERATURE, TOP_P
 from engine_bench.models import Model
 from engine_bench.plan import Plan
 from engine_bench.report import print_verdicts
 
-from engine.errors import InputError
+from engine.errors import InputError, one_line
+from engine.options.declare import unknown_option
+from engine.options.engine import EngineOptions
 
 SUITES = {
     "one": speed.one,
@@ -35,13 +38,17 @@ STAND_INS = "openai-community/gpt2-medium", "distilbert/distilgpt2"
 
 
 def engine_option(text: str) -> tuple[str, Any]:
+    known = {each.name: each for each in EngineOptions.declared() if each.name != "model"}
     name, equals, value = text.partition("=")
+    name = name.replace("-", "_")
     try:
-        if name and equals:
-            return name.replace("-", "_"), yaml.safe_load(value)
-    except yaml.YAMLError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as draft_tokens=4, not {text!r}")
+        if not equals:
+            raise InputError(f"expected NAME=VALUE, such as draft_tokens=4, not {text!r}")
+        if name not in known:
+            raise InputError(unknown_option(name, known))
+        return name, known[name].check(yaml.safe_load(value))
+    except (InputError, yaml.YAMLError) as error:
+        raise argparse.ArgumentTypeError(one_line(error)) from None
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -66,7 +73,7 @@ def parse_arguments() -> argparse.Namespace:
 
     missing = {suite: flag for suite, flag in NEEDS.items() if not getattr(args, flag)}
     args.suite = args.suite or [suite for suite in SUITES if suite not in missing]
-    for suite in missing.keys() & args.suite:
+    for suite in sorted(missing.keys() & args.suite):
         parser.error(f"the {suite} suite needs --{missing[suite]}")
     floors = {"rounds": 1, "batch_size": 1, "threads": 1, "new_tokens": 2, "text_tokens": 2}
     for flag, least in floors.items():
@@ -89,10 +96,12 @@ def find_models(names: list[str] | None, store: Path) -> tuple[Model, Model, boo
 
 
 def make_plan(args: argparse.Namespace) -> Plan:
-    questions = inputs.read_questions(args.prompts) if args.prompts else []
-    text = inputs.read_text(args.text) if args.text else ""
+    large, small, stand_ins = find_models(args.models, args.store)
+    new_tokens = args.new_tokens or speed.NEW_TOKENS
     return Plan(
-        *find_models(args.models, args.store),
+        large,
+        small,
+        stand_ins,
         threads=args.threads,
         flash_attention=args.flash_attention,
         options=dict(args.option),
@@ -100,8 +109,8 @@ def make_plan(args: argparse.Namespace) -> Plan:
         rounds=args.rounds,
         batch_size=args.batch_size,
         new_tokens=args.new_tokens,
-        questions=questions,
-        text=text,
+        questions=read_questions(args.prompts, [large, small], new_tokens) if args.prompts else [],
+        text=read_tokens(args.text, small) if args.text else [],
         text_tokens=args.text_tokens,
     )
 
@@ -109,9 +118,9 @@ def make_plan(args: argparse.Namespace) -> Plan:
 def run(args: argparse.Namespace) -> None:
     plan = make_plan(args)
     torch.set_num_threads(plan.threads)
-    print(f"{machine.hardware()}, {plan.threads} threads; {machine.software()}")
+    print(f"- {machine.hardware()}, {plan.threads} threads\n- {machine.software()}")
     changes = "".join(f"; ours with {name}={value}" for name, value in plan.options.items())
-    print(f"T {TEMPERATURE} and top_p {TOP_P}, but greedy in ngram{changes}")
+    print(f"- T {TEMPERATURE} and top_p {TOP_P}, but greedy in ngram{changes}")
     verdicts = []
     for name in args.suite:
         print(f"\n### {name}\n", flush=True)

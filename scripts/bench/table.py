@@ -8,7 +8,7 @@ def begin(caption: str, *columns: str) -> None:
 
 
 def line(*cells: str | float) -> None:
-    texts = [cell if isinstance(cell, str) else figure(cell) for cell in cells]
+    texts = [cell.replace("|", "/") if isinstance(cell, str) else figure(cell) for cell in cells]
     print(f"| {' | '.join(texts)} |", flush=True)
 
 

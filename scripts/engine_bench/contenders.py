@@ -21,6 +21,7 @@ OURS: dict[str, dict[str, Any]] = {
     "ours-ngram": {"draft": "ngram", "draft_tokens": "auto"},
     "ours-prefix": {"prefix_cache": True},
 }
+SAME_TEXT = [name for name in OURS if name not in ("ours", "ours-int8")]  # as "ours"
 TRANSFORMERS = [
     f"transformers-{dtype}{draft}" for draft in ("", "-draft") for dtype in ("float32", "bfloat16")
 ]

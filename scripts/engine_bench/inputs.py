@@ -1,16 +1,42 @@
 """Reads the files that the command line names. A bad one is refused before anything is timed."""
 
+import io
 import json
 import random
+from collections.abc import Sequence
 from pathlib import Path
 
 from engine.errors import InputError
+from engine_bench.models import Model
 
 
-def read_text(path: Path) -> str:
+def read_tokens(path: Path, model: Model) -> list[int]:
+    tokens = model.encode(_read(path))
+    if len(tokens) < 2:
+        raise InputError(f"{path} must hold at least two tokens")
+    return tokens
+
+
+def read_questions(path: Path, models: Sequence[Model], new_tokens: int) -> list[str]:
+    """Each line's "prompt", in a fixed shuffled order, since files are often sorted by kind."""
+    questions = []
+    for number, line in enumerate(_read(path).split("\n"), 1):
+        if line.strip():
+            try:
+                questions.append(question := _question(line))
+                for model in models:
+                    model.check_room(len(model.ask(question)), new_tokens)
+            except InputError as error:
+                raise InputError(f"{path}, line {number}: {error}") from None
+    random.Random(0).shuffle(questions)
+    return questions
+
+
+def _read(path: Path) -> str:
+    """Every kind of line end becomes a newline."""
     try:
         data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
@@ -20,26 +46,16 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_questions(path: Path) -> list[str]:
-    """Each line's "prompt", in a fixed shuffled order, since files are often sorted by kind."""
-    questions = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            questions.append(_question(line, f"{path}, line {number}"))
-    random.Random(0).shuffle(questions)
-    return questions
-
-
-def _question(line: str, where: str) -> str:
+def _question(line: str) -> str:
     try:
         row = json.loads(line.removeprefix("\ufeff"))  # joined files keep their BOMs
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{where}: not valid JSON: {getattr(error, 'msg', error)}") from None
+        raise InputError(f"not valid JSON: {getattr(error, 'msg', error)}") from None
     question = row.get("prompt") if isinstance(row, dict) else None
     if not isinstance(question, str) or not question.strip():
-        raise InputError(f'{where}: expected an object with text, such as {{"prompt": "Why?"}}')
+        raise InputError('expected an object with text, such as {"prompt": "Why?"}')
     try:
         question.encode()
     except UnicodeEncodeError:
-        raise InputError(f"{where}: the prompt is not valid Unicode") from None
+        raise InputError("the prompt is not valid Unicode") from None
     return question

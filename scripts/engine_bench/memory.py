@@ -26,7 +26,10 @@ def suite(plan: Plan) -> list[Verdict]:
     alone = ["ours", "ours-int8", "ours-draft", "ours-self", speed.FLOAT32, speed.BF16]
     cases = [("one prompt", plan.large, one, name) for name in plan.chosen(alone)]
     cases += [(f"{rows} prompts", plan.small, many, name) for name in plan.chosen(["ours"])]
-    caption = "Peak resident MB of a fresh process that loads the model and does one round."
+    caption = (
+        "Peak resident MB of a fresh process that loads the model and does one round. "
+        "The weights include the draft's: for `self`, a byte each."
+    )
     table.begin(caption, "work", "contender", "peak", "weights as stored", "cache in use")
     verdicts = []
     for work, model, job, name in cases:

@@ -4,15 +4,13 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from safetensors import safe_open
 
-from engine.errors import InputError
+from engine.errors import InputError, one_line
 from engine.modeling.files import ModelFiles
 
 
@@ -24,15 +22,16 @@ class Model:
             if not files.has_tokenizer:
                 raise InputError("it has no tokenizer")
             files.fetch_weights()
-        except InputError as error:
-            raise InputError(f"cannot load {name}: {error}") from None
+            self.config = transformers.AutoConfig.from_pretrained(
+                files.folder, trust_remote_code=False
+            )
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                files.folder, trust_remote_code=False
+            )
+        except (ValueError, OSError) as error:
+            raise InputError(f"cannot load {name}: {one_line(error)}") from None
         self.name, self.folder, self._store = Path(name).name, files.folder, store
-        self.config = transformers.AutoConfig.from_pretrained(self.folder)
         self._files = sorted(self.folder.glob("model*.safetensors"))
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        return transformers.AutoTokenizer.from_pretrained(self.folder)
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -44,6 +43,13 @@ class Model:
         chat = [{"role": "user", "content": question}]
         text = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         return self.encode(text + reply_start)
+
+    def check_room(self, prompt_tokens: int, new_tokens: int) -> None:
+        if prompt_tokens + new_tokens > (context := self.config.max_position_embeddings):
+            raise InputError(
+                f"a prompt of {prompt_tokens:,} tokens and {new_tokens:,} new ones "
+                f"do not fit {self.name}'s context of {context:,}"
+            )
 
     @property
     def stored_bytes(self) -> int:

@@ -16,7 +16,7 @@ WINDOW = 512
 
 def suite(plan: Plan) -> list[Verdict]:
     model = plan.small
-    windows = spread_windows(model.encode(plan.text), plan.text_tokens)
+    windows = spread_windows(plan.text, plan.text_tokens)
     scored = sum(len(window) - 1 for window in windows)
     caption = f"{model.name}: {scored:,} tokens, in {len(windows)} windows spread over the text."
     table.begin(caption, "contender", "perplexity")
@@ -38,8 +38,6 @@ def suite(plan: Plan) -> list[Verdict]:
 def spread_windows(tokens: list[int], wanted: int) -> list[list[int]]:
     """About `wanted` tokens, in windows of one size that do not overlap."""
     size = min(WINDOW, wanted, len(tokens))
-    if size < 2:
-        raise InputError("--text must hold at least two tokens")
     count = min(wanted, len(tokens)) // size
     return [tokens[index * (len(tokens) // count) :][:size] for index in range(count)]
 

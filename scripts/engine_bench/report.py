@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from bench import table
 
+from engine_bench.contenders import SAME_TEXT
 from engine_bench.race import Record
 
 
@@ -33,11 +34,12 @@ def print_verdicts(caption: str, verdicts: Sequence[Verdict]) -> None:
 
 def print_race(caption: str, records: Mapping[str, Record], first_token: bool) -> None:
     split = ["decoding alone", "first token, ms"] if first_token else []
-    columns = ["rounds", "tokens a second", *split, "drafted tokens accepted"]
+    drafts = any(lap.answer.drafted for record in records.values() for lap in record.laps)
+    columns = ["rounds", "tokens a second", *split] + ["drafted tokens accepted"] * drafts
     table.begin(caption, "contender", *columns)
     for name, record in records.items():
         if record.failure:
-            table.line(name, record.failure.replace("|", "/"), *[""] * (len(columns) - 1))
+            table.line(name, record.failure, *[""] * (len(columns) - 1))
             continue
         figures = [record.median("speed")]
         if first_token:
@@ -45,7 +47,25 @@ def print_race(caption: str, records: Mapping[str, Record], first_token: bool) -
         drafted = sum(lap.answer.drafted for lap in record.laps)
         accepted = sum(lap.answer.accepted for lap in record.laps)
         share = f"{accepted / drafted:.0%} of {drafted:,}" if drafted else ""
-        table.line(name, str(len(record.laps)), *figures, share)
+        table.line(name, str(len(record.laps)), *figures, *[share] * drafts)
+
+
+def same_text(work: str, records: Mapping[str, Record]) -> list[Verdict]:
+    """A draft or a prefix hit may not change a token of any round that "ours" also ran."""
+    plain = records.get("ours", Record()).laps
+    names = [name for name in SAME_TEXT if name in records and records[name].laps]
+    if not (plain and names):
+        return []
+    changed = [
+        name
+        for name in names
+        if any(
+            lap.answer.token_ids != wanted.answer.token_ids
+            for lap, wanted in zip(records[name].laps, plain, strict=False)
+        )
+    ]
+    measured = f"changed by {', '.join(changed)}" if changed else "the same"
+    return [judged(f"{work}: the text of {', '.join(names)}", measured, "as ours", not changed)]
 
 
 class Target(NamedTuple):

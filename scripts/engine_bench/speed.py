@@ -10,7 +10,7 @@ from engine_bench.job import Job
 from engine_bench.models import Model
 from engine_bench.plan import Plan
 from engine_bench.race import Record, race
-from engine_bench.report import Target, Verdict, judged, print_race
+from engine_bench.report import Target, Verdict, print_race, same_text
 
 FLOAT32, BFLOAT16 = TRANSFORMERS[:2]
 F32, BF16, Q8_0 = LLAMA
@@ -29,25 +29,16 @@ def one(plan: Plan) -> list[Verdict]:
     for name in ("ours-draft", "ours-self"):
         targets += [Target(name, 1.35, ["ours"]), Target(name, 1.25, [llama])]
     targets.append(Target("ours-useless", 0.95, ["ours"]))
-    return _judge("one prompt, decoding alone", targets, records, "decoding_speed")
+    return _judge("one prompt", targets, records, "decoding_speed")
 
 
 def ngram(plan: Plan) -> list[Verdict]:
     job = workloads.copying(plan.large, plan.new_tokens)
     records = _run(plan, plan.large, {"ours": 2, "ours-ngram": 2}, lambda _: job)
-    texts = {
-        name: plan.large.tokenizer.decode(record.laps[0].answer.token_ids[0])
-        for name, record in records.items()
-        if record.laps
-    }
-    for name, text in texts.items():
-        print(f"\n{name} {describe_copy(text)}.")
-    verdicts = _judge("a file repeated", [Target("ours-ngram", 2, ["ours"])], records)
-    if len(texts) == 2:
-        same = len(set(texts.values())) == 1
-        what = "a file repeated: the text with and without ngram"
-        verdicts.append(judged(what, "the same" if same else "differs", "the same", same))
-    return verdicts
+    if laps := [lap for record in records.values() for lap in record.laps]:
+        text = plan.large.tokenizer.decode(laps[0].answer.token_ids[0])
+        print(f"\nThe model {describe_copy(text)}.")
+    return _judge("a file repeated", [Target("ours-ngram", 2, ["ours"])], records)
 
 
 def describe_copy(text: str) -> str:
@@ -86,8 +77,7 @@ def prefix(plan: Plan) -> list[Verdict]:
 def file_one(plan: Plan) -> list[Verdict]:
     rounds = dict.fromkeys(["ours", BF16, "ours-draft", "ours-self"], 4) | {FLOAT32: 1}
     job = partial(workloads.asking, plan.large, plan.questions, rows=1, new_tokens=_new(plan))
-    _run(plan, plan.large, rounds, job)
-    return []
+    return same_text("one prompt of the file", _run(plan, plan.large, rounds, job))
 
 
 def file_batch(plan: Plan) -> list[Verdict]:
@@ -115,8 +105,9 @@ def _run(
         return {}
     jobs = [job(index) for index in range(max(rounds.values()) + 1)]
     rows = len(jobs[0].prompts)
-    records = race(model, rounds, jobs, plan, first_token=rows == 1)
     lengths = [len(prompt) for each in jobs[:-1] for prompt in each.prompts]
+    model.check_room(max(lengths), jobs[0].new_tokens)
+    records = race(model, rounds, jobs, plan, first_token=rows == 1)
     span = " to ".join(map(str, sorted({min(lengths), max(lengths)})))
     prompts = "one prompt" if rows == 1 else f"{rows} prompts"
     caption = f"{model.name}: {prompts} of {span} tokens, and {jobs[0].new_tokens} new ones."
@@ -127,4 +118,6 @@ def _run(
 def _judge(
     work: str, targets: Sequence[Target], records: Mapping[str, Record], figure: str = "speed"
 ) -> list[Verdict]:
-    return [target.verdict(work, records, figure) for target in targets if target.name in records]
+    label = f"{work}, decoding alone" if figure == "decoding_speed" else work
+    ratios = [each.verdict(label, records, figure) for each in targets if each.name in records]
+    return ratios + same_text(work, records)
