@@ -26,9 +26,11 @@ class Drawer:
 
         The tensors hold until this drawer's next call.
         """
-        layout = Layout.of(feeds, self.runner.vocab_size, self.runner.device)
-        logits, drawn = self._queue(layout, rows)
+        logits, drawn = self._run(feeds, rows)
         return logits, Draws(self.gate, drawn, rows, readback)
+
+    def _run(self, feeds: Sequence[Feed], rows: SamplingBatch) -> tuple[Tensor, Drawn]:
+        return self._queue(Layout.of(feeds, self.runner.vocab_size, self.runner.device), rows)
 
     def _queue(self, layout: Layout, rows: SamplingBatch) -> tuple[Tensor, Drawn]:
         logits = self.runner.logits(layout)

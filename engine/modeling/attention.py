@@ -48,8 +48,8 @@ class Attention(Protocol):
         """Stores the keys and values, and attends. All four tensors are [tokens, heads, size]."""
 
 
-class ReferenceAttention:
-    """One sequence at a time, on any device."""
+class SlotCache:
+    """Keys and values for each layer, as [slots, heads, size]."""
 
     def __init__(
         self, shapes: Sequence[LayerShape], blocks: int, dtype: torch.dtype, device: torch.device
@@ -57,8 +57,12 @@ class ReferenceAttention:
         def allocate(heads: int, size: int) -> Tensor:
             return torch.empty(blocks * BLOCK_TOKENS, heads, size, dtype=dtype, device=device)
 
-        self._keys = [allocate(shape.heads, shape.key_size) for shape in shapes]
-        self._values = [allocate(shape.heads, shape.value_size) for shape in shapes]
+        self.keys = [allocate(shape.heads, shape.key_size) for shape in shapes]
+        self.values = [allocate(shape.heads, shape.value_size) for shape in shapes]
+
+
+class ReferenceAttention(SlotCache):
+    """One sequence at a time, on any device."""
 
     def __call__(
         self,
@@ -69,7 +73,7 @@ class ReferenceAttention:
         value: Tensor,
         scoring: Scoring,
     ) -> Tensor:
-        keys, values = self._keys[layer], self._values[layer]
+        keys, values = self.keys[layer], self.values[layer]
         # A hidden key's score is overwritten, but a hidden value is multiplied by 0, which keeps a
         # NaN. So a bad value's NaN moves to its key, and spoils only the queries that may see it.
         keys[layout.slots] = (key + (value * 0).sum(-1, keepdim=True)).to(keys.dtype)

@@ -20,6 +20,7 @@ from engine.errors import InputError, one_line
 from engine.modeling.attention import LayerShape, ReferenceAttention
 from engine.modeling.files import ModelFiles
 from engine.modeling.forward import Model, TransformersNetwork
+from engine.modeling.gpu_attention import gpu_attention
 from engine.modeling.probe import probe, rehearse
 from engine.modeling.runner import Network, Runner
 from engine.sampling.packing import DTYPES
@@ -96,7 +97,8 @@ class Checkpoint:
 
     def runner(self, network: Network, blocks: int) -> Runner:
         """The loaded network, with a cache of this many blocks."""
-        attention = ReferenceAttention(self.shapes, blocks, self.dtype, self._device)
+        kind = gpu_attention if self._device.type == "cuda" else ReferenceAttention
+        attention = kind(self.shapes, blocks, self.dtype, self._device)
         return Runner(network, attention, self.vocab_size, self._device)
 
     @contextmanager

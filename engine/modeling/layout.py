@@ -26,7 +26,8 @@ class Feed:
 
     @property
     def end(self) -> int:
-        return self.start + len(self.token_ids) + (0 if self.drafted is None else len(self.drafted))
+        drafted = 0 if self.drafted is None else self.drafted.numel()
+        return self.start + len(self.token_ids) + drafted
 
 
 class Layout(NamedTuple):
@@ -43,36 +44,40 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, feeds: Sequence[Feed], vocab_size: int, device: torch.device) -> Self:
-        ids, positions, slots, firsts, drawn, scored, starts, tables = (
-            array("q") for _ in range(8)
-        )
-        for feed in feeds:
-            # Every id has passed the gate by now. This is the only way to an embedding, so check.
-            if (illegal := first_illegal(feed.token_ids, vocab_size)) is not None:
-                raise RuntimeError(f"token id {illegal} got past the gate")
-            first, own = len(ids), range(feed.start, feed.end)
-            firsts.append(first)
-            ids.extend([*feed.token_ids, *[0] * (len(own) - len(feed.token_ids))])
-            positions.extend(own)
-            slots.extend(
-                feed.blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in own
-            )
-            drawn.extend(range(len(ids) - feed.drawn, len(ids)))
-            scored.extend(first + position - own.start for position in feed.scored)
-            starts.append(len(tables))
-            tables.extend(feed.blocks[: blocks_for(own.stop)])
-        firsts.append(len(ids))
-
-        parts = ids, positions, slots, firsts, drawn + scored, starts, tables
+        parts = layout_numbers(feeds, vocab_size)
         joined = as_tensor(sum(parts, array("q")), torch.int64, device)  # one copy to a GPU
         layout = cls(feeds, *joined.split_with_sizes([len(part) for part in parts]))
-        places, drafted = array("q"), []
-        for feed, end in zip(feeds, firsts[1:], strict=True):
-            if feed.drafted is not None:
-                places.extend(range(end - len(feed.drafted), end))
-                drafted.append(feed.drafted)
-        if places:
-            layout.token_ids.index_copy_(
-                0, as_tensor(places, torch.int64, device), torch.cat(drafted)
-            )
+        write_drafted(layout.token_ids, feeds)
         return layout
+
+
+def layout_numbers(feeds: Sequence[Feed], vocab_size: int) -> list["array[int]"]:
+    """What a layout's tensors hold, in its order, with a 0 in place of each drafted id."""
+    ids, positions, slots, firsts, drawn, scored, starts, tables = (array("q") for _ in range(8))
+    for feed in feeds:
+        # Every id has passed the gate by now. This is the only way to an embedding, so make sure.
+        if (illegal := first_illegal(feed.token_ids, vocab_size)) is not None:
+            raise RuntimeError(f"token id {illegal} got past the gate")
+        first, own, blocks = len(ids), range(feed.start, feed.end), feed.blocks
+        firsts.append(first)
+        ids.extend([*feed.token_ids, *[0] * (len(own) - len(feed.token_ids))])
+        positions.extend(own)
+        slots.extend([blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in own])
+        drawn.extend(range(len(ids) - feed.drawn, len(ids)))
+        scored.extend([first + position - own.start for position in feed.scored])
+        starts.append(len(tables))
+        tables.extend(blocks[: blocks_for(own.stop)])
+    firsts.append(len(ids))
+    return [ids, positions, slots, firsts, drawn + scored, starts, tables]
+
+
+def write_drafted(token_ids: Tensor, feeds: Sequence[Feed]) -> None:
+    places, drafted, end = array("q"), [], 0
+    for feed in feeds:
+        start, end = end + len(feed.token_ids), end + feed.end - feed.start
+        if feed.drafted is not None:
+            places.extend(range(start, end))
+            drafted.append(feed.drafted)
+    if places:
+        indices = as_tensor(places, torch.int64, token_ids.device)
+        token_ids.index_copy_(0, indices, torch.cat(drafted))

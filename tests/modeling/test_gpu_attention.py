@@ -1,0 +1,101 @@
+"""The Triton attention, in its interpreter and on a GPU, and the reference beside it."""
+
+import pytest
+import torch
+
+from engine.modeling import gpu_attention
+from engine.modeling.attention import LayerShape, ReferenceAttention, Scoring
+from engine.modeling.gpu_attention import BatchedAttention
+from engine.modeling.layout import Feed, Layout
+
+# The interpreter computes with NumPy, which warns of the NaNs that these tests feed it.
+pytestmark = pytest.mark.filterwarnings("ignore:.*(invalid value|All-NaN):RuntimeWarning")
+
+TABLES = [[7, 2, 9, 0, 11, 5], [3, 10], [6]]
+STEPS = [(70, 17, 1), (71, 21, 2), (90, 22, 3)]  # each sequence's length after each pass
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+def dense(query, key, value, scoring):
+    """One whole sequence in float64, a query at a time over exactly its own keys."""
+    group = query.shape[1] // key.shape[1]
+    key, value = (each.double().repeat_interleave(group, 1) for each in (key, value))
+    results = []
+    for at, own in enumerate(query.double()):
+        seen = slice(max(0, at + 1 - (scoring.window or at + 1)), at + 1)
+        scores = (key[seen] * own).sum(2) * scoring.scale
+        if scoring.softcap:
+            scores = scoring.softcap * (scores / scoring.softcap).tanh()
+        results.append((scores.softmax(0)[..., None] * value[seen]).sum(0))
+    return torch.stack(results)
+
+
+def sequences(shape, group, dtype):
+    generator = torch.Generator().manual_seed(0)
+    heads, key_size, value_size = shape
+    sizes = (heads * group, key_size), (heads, key_size), (heads, value_size)
+    return [
+        [torch.randn(length, *size, generator=generator).to(dtype) for size in sizes]
+        for length in STEPS[-1]
+    ]
+
+
+def paged(kind, inputs, shape, scoring, device):
+    """Each sequence's results, fed in STEPS over a cache that starts as NaN."""
+    attention = kind([shape], 12, inputs[0][0].dtype, torch.device(device))
+    attention.keys[0].fill_(torch.nan), attention.values[0].fill_(torch.nan)
+    passes = []
+    for starts, ends in zip([(0, 0, 0), *STEPS], STEPS, strict=False):
+        spans = list(zip(starts, ends, strict=True))
+        feeds = [Feed([0] * (b - a), a, t) for (a, b), t in zip(spans, TABLES, strict=True)]
+        flat = [
+            torch.cat([own[i][a:b] for own, (a, b) in zip(inputs, spans, strict=True)]).to(device)
+            for i in range(3)
+        ]
+        result = attention(0, Layout.of(feeds, 1, torch.device(device)), *flat, scoring)
+        passes.append(result.cpu().split([b - a for a, b in spans]))
+    return [torch.cat(parts) for parts in zip(*passes, strict=True)]
+
+
+@pytest.mark.parametrize("kind", [BatchedAttention, ReferenceAttention])
+@pytest.mark.parametrize(
+    ("shape", "group", "scoring", "dtype"),
+    [
+        (LayerShape(2, 64, 64), 3, Scoring(0.125), torch.float32),
+        (LayerShape(1, 24, 10), 1, Scoring(0.3, window=8), torch.float32),
+        (LayerShape(1, 256, 256), 2, Scoring(0.2, window=33, softcap=2.0), torch.float32),
+        (LayerShape(1, 80, 80), 7, Scoring(0.1), torch.float16),
+        pytest.param(
+            LayerShape(8, 128, 128), 4, Scoring(0.1), torch.bfloat16, marks=pytest.mark.gpu
+        ),
+    ],
+)
+def test_chunks_of_a_batch_attend_as_whole_sequences_do(
+    triton_device, kind, shape, group, scoring, dtype
+):
+    inputs = sequences(shape, group, dtype)
+    for ours, own in zip(paged(kind, inputs, shape, scoring, triton_device), inputs, strict=True):
+        assert (ours.double() - dense(*own, scoring)).abs().max() < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("kind", [BatchedAttention, ReferenceAttention])
+@pytest.mark.parametrize(("part", "bad"), [(1, torch.nan), (2, torch.nan), (2, torch.inf)])
+def test_a_bad_key_or_value_spoils_only_the_queries_that_see_it(triton_device, kind, part, bad):
+    shape, scoring = LayerShape(1, 24, 10), Scoring(0.3, window=8)
+    inputs = sequences(shape, 1, torch.float32)
+    inputs[0][part][40, 0, 3] = bad
+    results = paged(kind, inputs, shape, scoring, triton_device)
+    spoiled = [each.isnan().flatten(1).any(1).nonzero().flatten().tolist() for each in results]
+    assert spoiled == [list(range(40, 48)), [], []]
+
+
+def test_a_kernel_that_does_not_compile_leaves_the_reference_and_says_so(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no C compiler")
+
+    monkeypatch.setattr(BatchedAttention, "__call__", fail)
+    with pytest.warns(RuntimeWarning, match="slow attention.*no C compiler"):
+        chosen = gpu_attention.gpu_attention(
+            [LayerShape(1, 8, 8)], 1, torch.float32, torch.device("cpu")
+        )
+    assert type(chosen) is ReferenceAttention
