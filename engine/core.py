@@ -13,7 +13,10 @@ from engine.results import Result, Stats
 from engine.running_batch import RunningBatch
 from engine.sampling.gate import Gate
 from engine.sequence import Sequence
+from engine.spec_decode.auto_length import LENGTHS, AutoLength
 from engine.spec_decode.draft_model import DraftModel
+from engine.spec_decode.ngram import NgramDraft
+from engine.spec_decode.proposal import Proposer
 
 
 class Engine:
@@ -28,19 +31,23 @@ class Engine:
         blocks = blocks_for(self.requests.cache_tokens)
         self.stats = Stats(plan.backend)
         gate = Gate(plan.backend, self.stats)
-        draft_model = None
+        pool = BlockPool(blocks, options.prefix_cache, plan.spare_blocks or blocks)
+        proposer: Proposer | None = None
         if draft and draft_network:
             drawer = drawer_for(draft.runner(draft_network, blocks), gate, target.vocab_size)
-            draft_model = DraftModel(drawer, draft.context)
+            proposer = DraftModel(drawer, draft.context, pool)
+        elif options.draft == "ngram":
+            proposer = NgramDraft(target.vocab_size, plan.device)
         drawer = drawer_for(target.runner(network, blocks), gate, target.vocab_size)
 
         running, vocabulary = RunningBatch(plan.device), self.requests.vocabulary
+        decoder = Decoder(drawer, proposer, running, vocabulary, plan.candidate_window)
+        most = LENGTHS[-1] if options.draft_tokens == "auto" else int(options.draft_tokens)
+        auto = None
+        if proposer and options.draft_tokens == "auto":
+            auto = AutoLength(proposer, draft.weight_bytes / target.weight_bytes if draft else 0)
         self.loop = StepLoop(
-            Decoder(drawer, draft_model, running, vocabulary, plan.candidate_window),
-            BlockPool(blocks),
-            options.max_batch_size,
-            options.draft_tokens if draft else 0,
-            self.stats,
+            decoder, pool, options.max_batch_size, most if proposer else 0, auto, self.stats
         )
 
     def results(self, requests: Iterable[Request]) -> Iterator[Result]:

@@ -16,8 +16,7 @@ from engine.sampling.packing import as_longs
 from engine.sampling.readback import Readback
 from engine.scheduler import Work
 from engine.sequence import Sequence
-from engine.spec_decode.draft_model import DraftModel
-from engine.spec_decode.proposal import Proposal
+from engine.spec_decode.proposal import Proposal, Proposer
 from engine.spec_decode.verify import rows_to_verify, verified_tokens
 
 
@@ -43,7 +42,7 @@ class _Pending(NamedTuple):
 @dataclass(frozen=True)
 class Decoder:
     target: Drawer
-    draft_model: DraftModel | None
+    proposer: Proposer | None
     running: RunningBatch
     vocabulary: Vocabulary
     candidate_window: int | None  # None verifies exactly
@@ -66,9 +65,9 @@ class Decoder:
         return [self._read(draws, *each) for each in zip(pending, drafts, strict=True)]
 
     def _propose(self, drawing: list[Work], readback: Readback) -> Proposal:
-        if self.draft_model is None:
+        if self.proposer is None:
             return Proposal([0] * len(drawing), self.target.runner.device)
-        return self.draft_model.propose(drawing, self.running, readback)
+        return self.proposer.propose(drawing, self.running, readback)
 
     def _read(self, draws: Draws, pending: _Pending, draft: list[int]) -> Outcome:
         outcome = Outcome(draft)

@@ -9,6 +9,7 @@ from engine.decoder import Decoder, Outcome
 from engine.results import Stats
 from engine.scheduler import Scheduler, Work
 from engine.sequence import Sequence
+from engine.spec_decode.auto_length import AutoLength
 
 
 @dataclass
@@ -16,15 +17,21 @@ class StepLoop:
     decoder: Decoder
     pool: BlockPool
     max_batch_size: int
-    draft_tokens: int  # read anew for each step
+    draft_tokens: int  # the most that a sequence drafts in a step
+    auto_length: AutoLength | None
     stats: Stats
 
     def run(self, sequences: Iterator[Sequence]) -> Iterator[None]:
         """Finishes the sequences, and yields after each step. Abandoning it leaves no trace."""
-        with closing(Scheduler(self.pool, self.max_batch_size, sequences)) as scheduler:
+        with closing(Scheduler(self.pool, self.max_batch_size, sequences, self.stats)) as scheduler:
             while batch := scheduler.schedule(self.draft_tokens):
+                if self.auto_length:
+                    batch = self.auto_length.trim(batch)
                 for work, outcome in zip(batch, self.decoder.decode(batch), strict=True):
                     self._record(work, outcome)
+                if self.auto_length:
+                    self.auto_length.observe(batch)
+                for work in batch:
                     if work.sequence.finish_reason:
                         scheduler.retire(work.sequence)
                 yield
@@ -49,6 +56,8 @@ class StepLoop:
         # What lies past the accepted tokens is stale in both caches.
         sequence.cached = work.end + accepted
         sequence.draft_cached = min(sequence.draft_cached, sequence.cached)
+        if (outcome.tokens or sequence.finish_reason) and not outcome.error:
+            self.pool.publish(sequence)
 
         # Drafted tokens past the end of the text were neither right nor wrong.
         drafted = len(outcome.draft) if accepted < len(emitted) else accepted

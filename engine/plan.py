@@ -12,6 +12,8 @@ from engine.prompts import PromptEncoder
 from engine.request import RequestBuilder
 from engine.sampling.sampler import choose_backend
 
+SPARE_TOKENS = 1024  # of finished texts, for which the prefix cache may take more memory
+
 
 class Plan:
     def __init__(self, options: EngineOptions) -> None:
@@ -24,16 +26,19 @@ class Plan:
         if limit is not None and limit > self.context:
             raise InputError(f"max_model_len is {limit}, but model {model} takes {self.context}")
         self.draft = None
-        if options.draft is not None and options.draft != "none":
+        if options.draft is not None and options.draft not in ("none", "ngram"):
             self.draft = Checkpoint(
                 "draft", options.draft, None, options.dtype, device, self.context
             )
             _require_one_tokenizer(self.target, self.draft)
         self.candidate_window = None  # unless drafted candidates may win, which is lossy
-        if self.draft and options.draft_tokens and options.verify == "candidates":
+        if options.is_lossy:
             self.candidate_window = min(options.candidate_window, self.target.vocab_size)
         self.checkpoints = [self.draft, self.target] if self.draft else [self.target]
         self.encoder = PromptEncoder(self.target.tokenizer, self.target.bos_token_id, self.context)
+        # A GPU's cache takes its memory at once, and a size that was asked for is there to use.
+        is_elastic = device.type == "cpu" and options.kv_cache_tokens is None
+        self.spare_blocks = blocks_for(SPARE_TOKENS) if is_elastic else None
         self._memory = device_memory(device)
         self._cache_tokens()  # refuses a cache that cannot fit
 

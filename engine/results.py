@@ -43,4 +43,5 @@ class Stats:
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    reused_tokens: int = 0  # that the prefix cache supplied, and no step computed
     illegal_ids: int = 0  # faults of the sampler's backend that the gate stopped

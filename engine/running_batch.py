@@ -16,6 +16,10 @@ class RunningBatch:
         self._batch = SamplingBatch([], device=device)
         self._held: dict[Sequence, int] = {}  # in order of place: its tokens that the history has
 
+    @property
+    def keeps_history(self) -> bool:
+        return self._batch.keeps_history
+
     def update(self, sequences: list[Sequence], lookahead: int) -> None:
         """Sends only the tokens that the device lacks, and leaves room for `lookahead` drafted."""
         if sequences != list(self._held):

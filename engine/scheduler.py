@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from engine.blocks import BlockPool
+from engine.prefix_cache import Key
+from engine.results import Stats
 from engine.sequence import Sequence
 
 STEP_TOKENS = 512  # a longer prompt is fed in chunks, between the other sequences' tokens
@@ -26,11 +28,14 @@ class Work(NamedTuple):
 class Scheduler:
     """First come, first served. A full cache preempts the youngest, which is computed again later.
 
-    Any one sequence fits in the cache, so the oldest always advances.
+    Any one sequence fits in the cache, so the oldest always advances. A sequence whose next block
+    an older one is computing waits for that, while the others go on.
     """
 
-    def __init__(self, pool: BlockPool, max_batch_size: int, incoming: Iterator[Sequence]) -> None:
-        self._pool = pool
+    def __init__(
+        self, pool: BlockPool, max_batch_size: int, incoming: Iterator[Sequence], stats: Stats
+    ) -> None:
+        self._pool, self._stats = pool, stats
         self._max_batch_size = max_batch_size
         self._incoming = incoming  # read only as places come free
         self._waiting: deque[Sequence] = deque()
@@ -39,16 +44,25 @@ class Scheduler:
     def schedule(self, draft_tokens: int) -> list[Work]:
         """The next step's work, or none if all is done."""
         batch: list[Work] = []
-        budget = STEP_TOKENS
-        while len(batch) < len(self._running) or (budget > 0 and self._admit()):
-            sequence = self._running[len(batch)]
-            known = len(sequence.token_ids)
+        coming: set[Key] = set()  # blocks that an older sequence is about to publish
+        budget, turn = STEP_TOKENS, 0
+        while turn < len(self._running) or (budget > 0 and self._admit()):
+            sequence = self._running[turn]
+            turn += 1
+            table, known = self._pool.table(sequence), len(sequence.token_ids)
+            begins = len(table.blocks) == table.reused
+            if begins and (self._pool.reuse(sequence) in coming or budget <= 0):
+                continue
             end = min(known, sequence.cached + max(budget, 1))
             # A step yields one token more than it drafts, and all of them must have room.
             lookahead = max(0, min(draft_tokens, sequence.room - 1)) if end == known else 0
             if not self._make_room(sequence, known + lookahead):
                 break
-            batch.append(Work(sequence, end, lookahead, self._pool.tables[sequence]))
+            if begins:
+                self._stats.reused_tokens += sequence.cached
+            if key := self._pool.next_key(sequence, known):
+                coming.add(key)
+            batch.append(Work(sequence, end, lookahead, table.blocks))
             budget -= end - sequence.cached
         return batch
 

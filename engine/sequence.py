@@ -47,6 +47,13 @@ class Sequence:
         return (self.params.max_tokens or 0) - self.generated
 
     @property
+    def skippable(self) -> int:
+        """The leading tokens whose logits it does not need."""
+        scored = len(self.prompt_logprobs)
+        is_scoring = self.params.prompt_logprobs is not None and scored < len(self.prompt_ids)
+        return (scored if is_scoring else len(self.token_ids)) - 1
+
+    @property
     def settled_text(self) -> str:
         """The start of the text that no later token can change."""
         if self.finish_reason:

@@ -49,7 +49,7 @@ def gpt2():
 
 @pytest.fixture(scope="session")
 def gpt2_with_draft():
-    return LLM(tiny.GPT2, draft=tiny.DISTILGPT2, device="cpu")
+    return LLM(tiny.GPT2, draft=tiny.DISTILGPT2, draft_tokens=4, device="cpu")
 
 
 @pytest.fixture(scope="session")
@@ -71,9 +71,14 @@ def plain(target):
 
 @pytest.fixture(scope="session")
 def drafting(target, draft):
-    return tiny.load(target, draft=draft)
+    return tiny.load(target, draft=draft, draft_tokens=4)
 
 
-@pytest.fixture(params=["plain", "drafting"])
+@pytest.fixture(scope="session")
+def copying(target):
+    return tiny.load(target, draft="ngram", draft_tokens=4)
+
+
+@pytest.fixture(params=["plain", "drafting", "copying"])
 def llm(request):
     return request.getfixturevalue(request.param)

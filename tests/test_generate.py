@@ -23,6 +23,7 @@ OPTIONS = [*CommandOptions.declared(), *EngineOptions.declared(), *SamplingParam
 def test_the_readmes_command_streams_gpt2_with_a_draft_and_the_native_sampler(gpt2):
     configs = ["--config", "models/gpt2.yaml", "--config", "configs/creative.yaml"]
     flags = ["--prompt", "Once upon a time", "--max-tokens", "16", "--seed", "7", "--device", "cpu"]
+    flags += ["--draft-tokens", "4"]  # auto would depend on the clock
     done = subprocess.run(COMMAND + configs + flags, cwd=ROOT, capture_output=True, check=True)
     params = SamplingParams(
         temperature=0.9, top_p=0.95, repetition_penalty=1.1, max_tokens=16, seed=7

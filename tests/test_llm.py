@@ -76,7 +76,7 @@ def test_a_bad_call_raises(plain, target):
 
 
 def test_prompt_and_output_together_fit_the_context(target, draft):
-    llm = tiny.load(target, draft=draft, max_model_len=32)
+    llm = tiny.load(target, draft_tokens=4, draft=draft, max_model_len=32)
     params = SamplingParams(max_tokens=None, ignore_eos=True)
     results = llm.generate([[5] * length for length in (20, 31, 32, 33)], params)
     assert llm.max_model_len == 32
@@ -100,7 +100,7 @@ def test_a_folder_with_no_tokenizer_and_no_bos_takes_ids_alone(tmp_path):
 
 
 def test_stats_count_since_loading(target, draft):
-    llm = tiny.load(target, draft=draft)
+    llm = tiny.load(target, draft_tokens=4, draft=draft)
     outputs = [llm.generate(prompt, SHORT)[0].outputs[0] for prompt in ("a", "b", "c")]
     assert (llm.stats.generated_tokens, llm.stats.illegal_ids) == (15, 0)
     assert llm.stats.drafted_tokens == sum(output.drafted_tokens for output in outputs) > 0

@@ -21,7 +21,7 @@ MIXED = [
 
 
 def load(target, device, **options):
-    return LLM(target, device=device, dtype="float32", **options)
+    return LLM(target, device=device, dtype="float32", **{"draft_tokens": 4} | options)
 
 
 @pytest.mark.parametrize("verify", ["exact", "candidates"])

@@ -13,7 +13,7 @@ FORTY = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
 
 
 def blocks_held(llm):
-    return sum(map(len, llm._engine.loop.pool.tables.values()))
+    return llm._engine.loop.pool.held_tokens // 16
 
 
 def test_a_cache_with_room_for_two_of_four_requests_preempts_and_changes_nothing(plain, target):
@@ -27,7 +27,7 @@ def test_a_cache_with_room_for_two_of_four_requests_preempts_and_changes_nothing
 
 
 def test_a_request_that_can_never_fit_fails_alone_and_is_never_run(plain, target, draft):
-    small = tiny.load(target, draft=draft, kv_cache_tokens=50)
+    small = tiny.load(target, draft_tokens=4, draft=draft, kv_cache_tokens=50)
     calls = tiny.embedded(small)
     fits, too_large = small.generate([PROMPTS[0], [200] * 11], FORTY)
     assert "kv_cache_tokens" in too_large.error
@@ -66,7 +66,11 @@ def test_random_requests_under_pressure_equal_their_runs_alone(plain, target, dr
         for _ in prompts
     ]
     llm = tiny.load(
-        target, draft=draft if seed % 2 else None, kv_cache_tokens=660, max_batch_size=3 + 3 * seed
+        target,
+        draft_tokens=4,
+        draft=draft if seed % 2 else None,
+        kv_cache_tokens=660,
+        max_batch_size=3 + 3 * seed,
     )
     for prompt, own, result in zip(prompts, params, llm.generate(prompts, params), strict=True):
         alone = plain.generate([prompt], own)
@@ -77,13 +81,13 @@ def test_random_requests_under_pressure_equal_their_runs_alone(plain, target, dr
 
 
 def test_settings_do_not_outlive_their_request(plain, target, draft):
-    used = tiny.load(target, draft=draft)
+    used = tiny.load(target, draft_tokens=4, draft=draft)
     used.generate(PROMPTS, SamplingParams(logit_bias={9: 100}, ignore_eos=True, max_tokens=20))
     assert tiny.ids(used.generate(PROMPTS, FORTY)) == tiny.ids(plain.generate(PROMPTS, FORTY))
 
 
 def test_a_paused_stream_yields_its_cache_and_can_still_be_finished(plain, target, draft):
-    llm = tiny.load(target, draft=draft, kv_cache_tokens=50)
+    llm = tiny.load(target, draft_tokens=4, draft=draft, kv_cache_tokens=50)
     stream = llm.stream(PROMPTS[0], FORTY)
     start = next(stream)
     assert tiny.ids(llm.generate(PROMPTS, FORTY)) == tiny.ids(plain.generate(PROMPTS, FORTY))
@@ -99,7 +103,7 @@ def test_a_dropped_stream_returns_its_blocks(llm):
 
 
 def test_ctrl_c_inside_a_step_leaves_the_engine_as_new(plain, target, draft):
-    llm = tiny.load(target, draft=draft, kv_cache_tokens=100)
+    llm = tiny.load(target, draft_tokens=4, draft=draft, kv_cache_tokens=100)
     calls = tiny.embedded(llm)
 
     def interrupt(*_):
@@ -115,7 +119,7 @@ def test_ctrl_c_inside_a_step_leaves_the_engine_as_new(plain, target, draft):
 
 def test_a_request_beside_or_after_one_whose_cache_holds_nan_is_unharmed(plain, draft, tmp_path):
     folder = tiny.save(tiny.with_nan_embedding(tiny.model(), 9), tmp_path)
-    llm = tiny.load(folder, draft=draft, kv_cache_tokens=128)
+    llm = tiny.load(folder, draft_tokens=4, draft=draft, kv_cache_tokens=128)
     params = SamplingParams(seed=1, max_tokens=20, banned_token_ids=[9])
     expected = tiny.ids(plain.generate(PROMPTS[:2], params))
 

@@ -124,7 +124,7 @@ def essence(results):
 
 def runner_of(llm, role="target"):
     decoder = llm._engine.loop.decoder
-    return decoder.target.runner if role == "target" else decoder.draft_model._runner
+    return decoder.target.runner if role == "target" else decoder.proposer._runner
 
 
 def after_each_pass(llm, hook, role="target"):

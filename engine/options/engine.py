@@ -1,7 +1,8 @@
 from dataclasses import dataclass
 
+from engine.errors import InputError
 from engine.options.declare import Options, option
-from engine.options.kinds import Choice, Device, Integer, Text
+from engine.options.kinds import AutoOr, Boolean, Choice, Device, Integer, Text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +29,16 @@ class EngineOptions(Options):
     max_model_len: int | None = option(
         None, Integer(1), "most tokens of prompt and output together; if unset, the model's limit"
     )
+    prefix_cache: bool = option(True, Boolean(), "compute the start that prompts share only once")
     draft: str | None = option(
-        None, Text("MODEL"), "a smaller model with the same tokenizer that drafts tokens, or none"
+        None,
+        Text("DRAFT"),
+        "what drafts tokens: a smaller model with the same tokenizer, ngram (copies from the "
+        "text so far) or none",
     )
-    draft_tokens: int = option(4, Integer(0), "tokens to draft in each step")
+    draft_tokens: int | str = option(
+        "auto", AutoOr(Integer(0)), "tokens to draft in each step; auto drafts as many as pay"
+    )
     verify: str = option(
         "exact",
         Choice("exact", "candidates"),
@@ -40,3 +47,19 @@ class EngineOptions(Options):
     candidate_window: int = option(
         5, Integer(1), "how many of the model's likeliest tokens the lossy candidates accepts"
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.is_lossy and self.draft_tokens == "auto":
+            raise InputError(
+                "verify candidates needs a number as draft_tokens, such as 4: "
+                "under auto, its text would depend on the clock"
+            )
+
+    @property
+    def is_lossy(self) -> bool:
+        return (
+            self.verify == "candidates"
+            and self.draft not in (None, "none")
+            and self.draft_tokens != 0
+        )

@@ -82,6 +82,23 @@ class Integer(Kind):
             return _none_or(text)
 
 
+@dataclass(frozen=True)
+class AutoOr(Kind):
+    number: Integer
+    metavar = "{auto,N}"
+
+    def check(self, value: Any) -> int | str:
+        if isinstance(value, str) and value == "auto":
+            return value
+        try:
+            return self.number.check(value)
+        except ValueError as error:
+            raise ValueError(str(error).replace("must be", "must be auto or", 1)) from None
+
+    def parse(self, text: str) -> Any:
+        return self.number.parse(text)
+
+
 class Boolean(Kind):
     def check(self, value: Any) -> bool:
         if isinstance(value, bool):

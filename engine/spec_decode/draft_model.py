@@ -4,8 +4,7 @@ It draws with the target's settings and the target's noise, so where the two mod
 they draw the same token.
 """
 
-from torch import Tensor
-
+from engine.blocks import BLOCK_TOKENS, BlockPool
 from engine.drawer import Drawer
 from engine.modeling.layout import Feed
 from engine.running_batch import RunningBatch
@@ -16,33 +15,59 @@ from engine.spec_decode.proposal import Proposal
 
 
 class DraftModel:
-    def __init__(self, drawer: Drawer, context: int) -> None:
+    def __init__(self, drawer: Drawer, context: int, pool: BlockPool) -> None:
         self._drawer, self._runner = drawer, drawer.runner
-        self._context = context
+        self._context, self._pool = context, pool
+
+    def match(self, work: Work) -> int | None:
+        return 0 if work.end <= self._context else None
+
+    def lag(self, batch: list[Work]) -> int:
+        for work in batch:
+            self._pool.share_draft(work.sequence)
+        lacking = sum(work.end - work.sequence.draft_cached for work in batch)
+        return min(lacking, self._pool.held_tokens)  # a shared block is read once
 
     def propose(self, batch: list[Work], running: RunningBatch, readback: Readback) -> Proposal:
-        """At most `lookahead` tokens for each sequence. Nothing here waits for the device."""
         lengths = [max(0, min(work.lookahead, self._context + 1 - work.end)) for work in batch]
         proposal = Proposal(lengths, self._runner.device)
+        drafting = [work for work, length in zip(batch, lengths, strict=True) if length]
+        while feeds := self._lacking_blocks(drafting):
+            self._runner.forward(feeds)
         for count in range(max(lengths, default=0)):
             places = [place for place, length in enumerate(lengths) if count < length]
-            feeds = [self._feed(batch[p], proposal.token_ids[p, :count]) for p in places]
+            feeds = [self._feed(batch[place], proposal, place, count) for place in places]
             rows = running.rows([(place, count) for place in places])
             _, draws = self._drawer.draw(feeds, rows, readback)
             running.write_drafted(rows, draws.safe_ids)
             proposal.extend(places, draws)
         return proposal
 
-    def _feed(self, work: Work, drafted: Tensor) -> Feed:
-        """What the draft's cache lacks of the sequence and its drafted tokens, now counted in."""
-        sequence = work.sequence
-        if len(drafted):
-            sequence.draft_cached += 1
-            return Feed([], sequence.draft_cached - 1, work.blocks, drawn=1, drafted=drafted[-1:])
-        # A long prompt, or the tokens of steps with no drafting, go in chunks.
-        while (end := sequence.draft_cached + STEP_TOKENS) < work.end:
-            self._runner.forward([self._feed_known(work, end, drawn=0)])
-        return self._feed_known(work, work.end, drawn=1)
+    def _lacking_blocks(self, batch: list[Work]) -> list[Feed]:
+        """The next chunk of prompts, and of what came while nothing was drafted.
+
+        A block that several sequences share is fed for the first of them.
+        """
+        for work in batch:
+            self._pool.share_draft(work.sequence)
+        feeds: dict[int, Feed] = {}
+        budget = STEP_TOKENS
+        for work in batch:
+            start = work.sequence.draft_cached
+            end = min(work.end - 1, start + budget) // BLOCK_TOKENS * BLOCK_TOKENS
+            first = work.blocks[start // BLOCK_TOKENS]
+            if end - start >= BLOCK_TOKENS and first not in feeds:
+                feeds[first] = self._feed_known(work, end, drawn=0)
+                budget -= end - start
+        return list(feeds.values())
+
+    def _feed(self, work: Work, proposal: Proposal, place: int, count: int) -> Feed:
+        """What the draft's cache lacks of the sequence and `count` drafted tokens, counted in."""
+        if not count:
+            return self._feed_known(work, work.end, drawn=1)
+        work.sequence.draft_cached += 1
+        last = proposal.token_ids[place, count - 1 : count]
+        return Feed([], work.sequence.draft_cached - 1, work.blocks, drawn=1, drafted=last)
 
     def _feed_known(self, work: Work, end: int, drawn: int) -> Feed:
         start, work.sequence.draft_cached = work.sequence.draft_cached, end

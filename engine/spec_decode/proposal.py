@@ -1,28 +1,47 @@
 """A step's drafted tokens, which stay on the device until the target has drawn its own."""
 
+from functools import cached_property
+from typing import Protocol, Self
+
 import torch
 from torch import Tensor
 
+from engine.running_batch import RunningBatch
 from engine.sampling.gate import Draws
 from engine.sampling.packing import as_longs
+from engine.sampling.readback import Readback
+from engine.scheduler import Work
 
 
 class Proposal:
     """`lengths[place]` tokens for each sequence that draws."""
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
-        self.lengths = lengths
-        # A column more, so that the row after a whole draft finds a -1 too.
-        shape = len(lengths), max(lengths, default=0) + 1
-        self.token_ids = torch.full(shape, -1, dtype=torch.int64, device=device)
-        self._sources: list[list[tuple[Draws, int]]] = [[] for _ in lengths]
+        self.lengths, self._device = lengths, device
+        self._known: dict[int, list[int]] = {}
+        self._sources: dict[int, list[tuple[Draws, int]]] = {}
+
+    @classmethod
+    def of(cls, drafts: list[list[int]], device: torch.device) -> Self:
+        """Of tokens that the host knows, and that have passed the gate."""
+        proposal = cls([len(draft) for draft in drafts], device)
+        proposal._known = dict(enumerate(drafts))
+        return proposal
+
+    @cached_property
+    def token_ids(self) -> Tensor:
+        """Padded with -1, and by a column more, so that the row after a whole draft finds one."""
+        width = max(self.lengths, default=0) + 1
+        drafts = (self._known.get(place, []) for place in range(len(self.lengths)))
+        padded = (token for draft in drafts for token in draft + [-1] * (width - len(draft)))
+        return as_longs(padded, self._device).view(-1, width)
 
     def extend(self, places: list[int], draws: Draws) -> None:
         """Adds a token to these sequences, which all have equally many."""
-        column = len(self._sources[places[0]])
-        self.token_ids[as_longs(places, self.token_ids.device), column] = draws.safe_ids
+        column = len(self._sources.get(places[0], ()))
+        self.token_ids[as_longs(places, self._device), column] = draws.safe_ids
         for row, place in enumerate(places):
-            self._sources[place].append((draws, row))
+            self._sources.setdefault(place, []).append((draws, row))
 
     def on_device(self, place: int) -> Tensor:
         """Legal ids, though one that failed the gate has a stand-in."""
@@ -30,9 +49,25 @@ class Proposal:
 
     def read(self, place: int) -> list[int]:
         """The tokens before the first that failed the gate."""
-        tokens = []
-        for draws, row in self._sources[place]:
+        tokens = list(self._known.get(place, ()))
+        for draws, row in self._sources.get(place, ()):
             if (token := draws.drafted_token(row)) is None:
                 break
             tokens.append(token)
         return tokens
+
+
+class Proposer(Protocol):
+    """A kind of draft. It sees only work that draws."""
+
+    def match(self, work: Work) -> int | None:
+        """How many of the last tokens recur where its draft is copied from.
+
+        0 if the draft is not a copy, and None if there is no draft for this sequence now.
+        """
+
+    def lag(self, batch: list[Work]) -> int:
+        """About how many tokens a draft model must read before it can draft for these."""
+
+    def propose(self, batch: list[Work], running: RunningBatch, readback: Readback) -> Proposal:
+        """At most `lookahead` tokens for each sequence. Nothing here waits for the device."""

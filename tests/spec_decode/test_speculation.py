@@ -15,7 +15,7 @@ FORTY = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
 
 @pytest.fixture(scope="module")
 def perfect(target):
-    return tiny.load(target, draft=target)
+    return tiny.load(target, draft_tokens=4, draft=target)
 
 
 def assert_as_plain(llm, plain, params=FORTY, prompts=PROMPTS):
@@ -53,7 +53,9 @@ def test_every_sampling_option_works_with_a_draft(drafting, perfect, plain, sett
 @pytest.mark.parametrize("draft_logits", [[3, 2.5, 0.2], [0, 0, 9], [9, 0, 0]])
 def test_each_verified_row_is_penalized_for_the_drafted_tokens_before_it(tmp_path, draft_logits):
     target = tiny.save(tiny.constant([3, 2.5, 0.2], eos_token_id=None), tmp_path / "target")
-    llm = tiny.load(target, draft=tiny.save(tiny.constant(draft_logits), tmp_path / "draft"))
+    llm = tiny.load(
+        target, draft_tokens=4, draft=tiny.save(tiny.constant(draft_logits), tmp_path / "draft")
+    )
     params = SamplingParams(temperature=0, frequency_penalty=1, max_tokens=8)
     assert tiny.ids(llm.generate([[0]], params)) == [[0, 1, 0, 1, 0, 1, 2, 0]]
 
@@ -78,7 +80,7 @@ def test_a_stop_inside_an_accepted_run_ends_the_text_where_plain_does(perfect, p
 @pytest.mark.parametrize("logit", [50, math.nan], ids=["end token", "NaN"])
 def test_a_draft_that_always_ends_or_emits_nan_changes_nothing(plain, target, tmp_path, logit):
     logits = torch.zeros(tiny.VOCAB_SIZE).index_fill(0, torch.tensor(tiny.END), logit)
-    llm = tiny.load(target, draft=tiny.save(tiny.constant(logits), tmp_path))
+    llm = tiny.load(target, draft_tokens=4, draft=tiny.save(tiny.constant(logits), tmp_path))
     drafted, _ = assert_as_plain(llm, plain, SamplingParams(seed=1, max_tokens=20))
     assert (drafted > 0) == (logit == 50)
     assert llm.stats.illegal_ids == 0
@@ -87,7 +89,9 @@ def test_a_draft_that_always_ends_or_emits_nan_changes_nothing(plain, target, tm
 def test_a_rejected_token_with_a_nan_embedding_spoils_nothing(tmp_path):
     target = tiny.save(tiny.with_nan_embedding(tiny.model(), 9), tmp_path / "target")
     logits = torch.zeros(tiny.VOCAB_SIZE).index_fill(0, torch.tensor(9), 1000)
-    llm = tiny.load(target, draft=tiny.save(tiny.constant(logits), tmp_path / "draft"))
+    llm = tiny.load(
+        target, draft_tokens=4, draft=tiny.save(tiny.constant(logits), tmp_path / "draft")
+    )
     calls = tiny.embedded(llm)
     params = SamplingParams(seed=1, max_tokens=20, ignore_eos=True, logit_bias={9: -100})
     assert_as_plain(llm, tiny.load(target), params)
@@ -106,7 +110,7 @@ def test_a_perfect_draft_is_always_accepted_while_the_length_changes(plain, targ
 
 
 def test_a_perfect_draft_is_always_accepted_after_preemption(plain, target):
-    llm = tiny.load(target, draft=target, kv_cache_tokens=80)
+    llm = tiny.load(target, draft_tokens=4, draft=target, kv_cache_tokens=80)
     calls = tiny.embedded(llm)
     drafted, accepted = assert_as_plain(llm, plain)
     assert sum(map(len, calls)) > sum(len(prompt) + 39 for prompt in PROMPTS)
@@ -114,10 +118,10 @@ def test_a_perfect_draft_is_always_accepted_after_preemption(plain, target):
 
 
 def test_a_perfect_draft_catches_up_on_a_long_prompt_in_chunks(plain, target):
-    llm = tiny.load(target, draft=target)
+    llm = tiny.load(target, draft_tokens=4, draft=target)
     calls = tiny.embedded(llm, "draft")
     drafted, accepted = assert_as_plain(llm, plain, prompts=[list(range(3, 203)) * 4])
-    assert list(map(len, calls[:2])) == [512, 288]
+    assert list(map(len, calls[:3])) == [512, 272, 16]
     assert 0 < accepted == drafted
 
 
@@ -131,7 +135,7 @@ def test_heads_may_be_padded_to_different_widths(tmp_path, widths, has_tokenizer
     )
     size = tiny.VOCAB_SIZE if has_tokenizer else widths[0]
     params = SamplingParams(seed=1, temperature=3, max_tokens=40, logit_bias={size - 1: 9})
-    llm = tiny.load(target, draft=draft)
+    llm = tiny.load(target, draft_tokens=4, draft=draft)
     assert assert_as_plain(llm, tiny.load(target), params)[0] > 0
     assert max(map(max, tiny.ids(llm.generate(PROMPTS, params)))) == size - 1
 
@@ -139,7 +143,7 @@ def test_heads_may_be_padded_to_different_widths(tmp_path, widths, has_tokenizer
 def test_different_tokenizers_are_refused_at_load(target, tmp_path):
     draft = tiny.save(tiny.model(vocab_size=264), tmp_path, tiny.sentencepiece_tokenizer())
     with pytest.raises(ValueError, match="different tokenizers"):
-        tiny.load(target, draft=draft)
+        tiny.load(target, draft_tokens=4, draft=draft)
 
 
 def test_drafting_stops_at_the_end_of_either_context(tmp_path):
@@ -149,11 +153,16 @@ def test_drafting_stops_at_the_end_of_either_context(tmp_path):
         for limit in (48, 24)
     )
     prompts = [[5] * length for length in (3, 22, 24, 25, 46)]
-    for llm in (tiny.load(target, draft=draft), tiny.load(target, draft=target)):
+    for llm in (
+        tiny.load(target, draft_tokens=4, draft=draft),
+        tiny.load(target, draft_tokens=4, draft=target),
+    ):
         assert assert_as_plain(llm, tiny.load(target), prompts=prompts)[0] > 0
 
 
 def test_a_sliding_window_survives_a_poor_draft(tmp_path, draft):
     target = tiny.save(tiny.blurred(tiny.model("mistral", sliding_window=8), 0.2), tmp_path)
-    drafted, accepted = assert_as_plain(tiny.load(target, draft=draft), tiny.load(target))
+    drafted, accepted = assert_as_plain(
+        tiny.load(target, draft_tokens=4, draft=draft), tiny.load(target)
+    )
     assert accepted < drafted / 2

@@ -1,0 +1,161 @@
+"""draft_tokens: auto. Each step drafts as much as promises the most tokens a second.
+
+Times are of whole steps by the host's clock, so nothing here waits for a device.
+"""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from engine.scheduler import Work
+from engine.spec_decode.acceptance import Acceptance
+from engine.spec_decode.proposal import Proposer
+from engine.spec_decode.step_costs import SAMPLES, StepCosts, size_class
+
+LENGTHS = (1, 2, 3, 4, 5, 7, 11, 15, 23)  # few, since each must be timed
+FIRST_LENGTH = 3  # at most, until one has been timed
+LEAST_CHANCE = 0.1  # that a drafted token is reached and accepted
+LEAST_GAIN = 1.03
+MOST_TOKEN_COST = 1 / 8  # in plain steps: a short prompt's time overstates it
+HORIZON = 256  # a text may stop long before max_tokens, so an outlay must pay within these
+FIRST_PERIOD, LAST_PERIOD = 128, 4096  # in steps
+RETRY_SHARE = 0.04  # of a period's time, at most
+
+
+@dataclass
+class _Period:
+    """All that is known of one batch size. It starts anew now and then."""
+
+    length: int = FIRST_PERIOD
+    trials: int = 0  # steps that are still to draft, whatever the estimates say
+    steps: int = 0
+    drafting_steps: int = 0
+    costs: StepCosts = field(default_factory=StepCosts)
+
+
+class _Step(NamedTuple):
+    start: float
+    tokens: int  # fed, besides drafted ones
+    matches: list[int | None]
+    is_timed: bool
+
+
+class AutoLength:
+    """`share` is the draft's size as a part of the target's: a guess until steps are timed."""
+
+    def __init__(
+        self, proposer: Proposer, share: float, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.clock = clock
+        self._proposer, self._share = proposer, share
+        self._acceptance = Acceptance()
+        self._periods: defaultdict[int, _Period] = defaultdict(_Period)
+        self._token_seconds = math.inf  # the least that a fed token has taken
+        self._step = _Step(0, 0, [], False)
+
+    def trim(self, batch: list[Work]) -> list[Work]:
+        """Lowers each lookahead to what pays, and starts the step's clock."""
+        start, tokens = self.clock(), sum(work.end - work.sequence.cached for work in batch)
+        # A step that reads a prompt has no time to spare, and its own says nothing of the others.
+        decodes = tokens == len(batch) and all(work.draws for work in batch)
+        matches = [
+            self._proposer.match(work) if decodes and work.lookahead else None for work in batch
+        ]
+        offers = [work for work, match in zip(batch, matches, strict=True) if match is not None]
+        lag = self._proposer.lag(offers)
+        lengths = self._choose(offers, matches, lag) if offers else {}
+        catches_up = bool(lengths) and lag > 2 * len(offers)
+        self._step = _Step(start, tokens, matches, decodes and not catches_up)
+        return [
+            Work(sequence, end, min(most, lengths.get(match, 0)), blocks)
+            for (sequence, end, most, blocks), match in zip(batch, matches, strict=True)
+        ]
+
+    def observe(self, batch: list[Work]) -> None:
+        """Learns from the step that `trim` began, once its sequences have their new tokens."""
+        step = self._step
+        seconds = self.clock() - step.start
+        self._token_seconds = min(self._token_seconds, seconds / step.tokens)
+        depth = sum(work.lookahead for work in batch) / len(batch)
+        if step.is_timed:
+            period = self._periods[size_class(len(batch))]
+            period.costs.record(depth, seconds)
+            period.trials -= bool(depth and period.trials)
+        for work, match in zip(batch, step.matches, strict=True):
+            if match is not None and work.lookahead:
+                accepted = work.sequence.cached - work.end
+                emitted = len(work.sequence.token_ids) - work.end
+                for offset in range(min(emitted, work.lookahead)):
+                    self._acceptance.record(match, offset, offset < accepted)
+
+    def _choose(
+        self, offers: list[Work], matches: list[int | None], lag: int
+    ) -> dict[int | None, int]:
+        """A length for each match that gets a draft. Costs are counted in plain steps."""
+        size = len(matches)
+        period = self._periods[size_class(size)]
+        if not (plain := period.costs.plain):
+            return {}
+        token_cost = min(self._token_seconds / plain, MOST_TOKEN_COST)
+        # Small weights save on reading memory, and less on arithmetic.
+        draft_token_cost = min(2 * self._share, 1) * token_cost
+        guess = size * token_cost + max(self._share, size * draft_token_cost)
+        outlay = lag * draft_token_cost
+
+        period.steps += 1
+        if period.steps >= period.length and self._renew(size, outlay + SAMPLES * guess):
+            return {}
+        to_come = sum(min(work.sequence.room, HORIZON) for work in offers)
+        lengths = self._best(matches, period.costs, guess, outlay / to_come)
+        period.drafting_steps += bool(lengths)
+        if period.trials and not lengths:
+            return {match: 1 for match in matches if match is not None}
+        return lengths
+
+    def _renew(self, size: int, trial_cost: float) -> bool:
+        """Starts a new period. If drafting did not pay, that one is longer and begins by trying."""
+        old = self._periods[size_class(size)]
+        if 2 * old.drafting_steps > old.steps:
+            new = _Period()
+        elif trial_cost <= RETRY_SHARE * old.steps:
+            new = _Period(min(2 * old.steps, LAST_PERIOD), trials=SAMPLES)
+        else:
+            return False
+        self._periods[size_class(size)] = new
+        self._acceptance.fade()
+        return True
+
+    def _best(
+        self, matches: list[int | None], costs: StepCosts, guess: float, outlay_a_token: float
+    ) -> dict[int | None, int]:
+        """Lengthens the drafts, likeliest tokens first, and keeps the best that it passes."""
+        size, counts = len(matches), Counter(matches)
+        most = LENGTHS[-1] if costs.slope(1) else FIRST_LENGTH
+        rungs = [rung for each in counts if each is not None for rung in self._rungs(each, most)]
+        lengths: dict[int | None, int] = {}
+        best, least = lengths, 1 / size / LEAST_GAIN
+        tokens, depth = float(size), 0.0
+        for _, match, length, gain in sorted(rungs):
+            tokens += counts[match] * gain
+            depth += counts[match] * (length - lengths.get(match, 0)) / size
+            lengths = lengths | {match: length}
+            cost = (1 + depth * (costs.slope(depth) or guess)) / tokens + outlay_a_token
+            if cost < least:
+                best, least = lengths, cost
+        return best
+
+    def _rungs(self, match: int, most: int) -> list[tuple[float, int, int, float]]:
+        """For each length: the risk of its last token, the match, itself, and the tokens gained."""
+        rungs, chance, gain = [], 1.0, 0.0
+        for length in range(1, most + 1):
+            chance *= self._acceptance.chance(match, length - 1)
+            if chance < LEAST_CHANCE:
+                break
+            gain += chance
+            if length in LENGTHS:
+                rungs.append((1 - chance, match, length, gain))
+                gain = 0.0
+        return rungs

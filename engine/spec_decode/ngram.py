@@ -1,0 +1,72 @@
+"""Proposes what followed the last few tokens when they came up before, in prompt or output."""
+
+from itertools import cycle, islice
+from weakref import WeakKeyDictionary
+
+import torch
+
+from engine.running_batch import RunningBatch
+from engine.sampling.gate import first_illegal
+from engine.sampling.packing import as_longs
+from engine.sampling.readback import Readback
+from engine.scheduler import Work
+from engine.spec_decode.proposal import Proposal
+
+SIZES = (16, 8, 4, 3, 2, 1)  # the longest that recurs wins, and then its latest place
+
+
+class NgramIndex:
+    """Over a list of tokens that only grows. Each token is indexed once."""
+
+    def __init__(self, token_ids: list[int]) -> None:
+        self._token_ids = token_ids
+        self._ends: dict[tuple[int, ...], int] = {}
+        self._indexed = 0
+        self._match = 0, 0
+
+    def match(self) -> tuple[int, int]:
+        """How many of the last tokens came up before, or 0, and where they ended then."""
+        for end in range(self._indexed + 1, len(self._token_ids) + 1):
+            tail = tuple(self._token_ids[max(0, end - SIZES[0]) : end])
+            grams = [tail[-size:] for size in SIZES if size <= end]
+            if end == len(self._token_ids):
+                found = ((len(gram), self._ends[gram]) for gram in grams if gram in self._ends)
+                self._match = next(found, (0, 0))
+            self._ends.update(dict.fromkeys(grams, end))
+        self._indexed = len(self._token_ids)
+        return self._match
+
+    def continuation(self, count: int) -> list[int]:
+        """A copy that reaches the end of the text goes on copying itself."""
+        size, end = self.match()
+        return list(islice(cycle(self._token_ids[end : end + count]), count)) if size else []
+
+
+class NgramDraft:
+    def __init__(self, vocab_size: int, device: torch.device) -> None:
+        self._vocab_size, self._device = vocab_size, device
+        self._indexes: WeakKeyDictionary[object, NgramIndex] = WeakKeyDictionary()
+
+    def match(self, work: Work) -> int | None:
+        return self._index(work).match()[0] or None
+
+    def lag(self, batch: list[Work]) -> int:
+        return 0
+
+    def propose(self, batch: list[Work], running: RunningBatch, readback: Readback) -> Proposal:
+        drafts = [self._look_up(work) if work.lookahead else [] for work in batch]
+        if running.keeps_history and any(drafts):
+            wanted = [(place, at) for place, draft in enumerate(drafts) for at in range(len(draft))]
+            token_ids = as_longs((drafts[place][at] for place, at in wanted), self._device)
+            running.write_drafted(running.rows(wanted), token_ids)
+        return Proposal.of(drafts, self._device)
+
+    def _look_up(self, work: Work) -> list[int]:
+        draft = self._index(work).continuation(work.lookahead)
+        illegal = first_illegal(draft, self._vocab_size)
+        return draft if illegal is None else draft[: draft.index(illegal)]
+
+    def _index(self, work: Work) -> NgramIndex:
+        if (index := self._indexes.get(work.sequence)) is None:
+            index = self._indexes[work.sequence] = NgramIndex(work.sequence.token_ids)
+        return index

@@ -1,0 +1,135 @@
+"""draft_tokens: auto drafts as much as pays, by a clock that the tests own."""
+
+import random
+
+import pytest
+
+from engine import SamplingParams
+from tests import tiny
+from tests.spec_decode.clock import Machine
+
+PROMPT = list(range(5, 35))
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Models that say 1 and 2 at any odds. Banning 1 makes the second agree with the first."""
+    logits = {"target": [0, 90, 50, *[0] * 61], "other": [0, 0, 90, *[0] * 61]}
+    return {
+        name: tiny.save(tiny.constant(each, eos_token_id=None), tmp_path_factory.mktemp(name))
+        for name, each in logits.items()
+    }
+
+
+def load(folders, draft, **machine):
+    llm = tiny.load(folders["target"], draft=folders.get(draft, draft), prefix_cache=False)
+    return llm, Machine(llm, **machine)
+
+
+def speedup(llm, machine, tokens=128, prompts=1, **settings):
+    """Against a run with no draft, worked out by hand for the same machine."""
+    start = machine.now
+    llm.generate([PROMPT] * prompts, SamplingParams(seed=1, max_tokens=tokens, **settings))
+    passes = [prompts * len(PROMPT), *[prompts] * (tokens - 1)]
+    return sum(max(1, each / machine.free) for each in passes) / (machine.now - start)
+
+
+def test_a_perfect_draft_comes_near_the_most_that_the_machine_allows(folders):
+    # At best 6 tokens take 1 + 5 * 0.2, and the prompt takes 5 + 1: a speedup of 2.8.
+    assert speedup(*load(folders, "target"), 200) > 2.5
+
+
+def test_a_fair_draft_comes_near_its_best_fixed_length_with_the_same_text(target, draft, plain):
+    params, times = SamplingParams(seed=1, max_tokens=200, ignore_eos=True), {}
+    expected = tiny.ids(plain.generate([PROMPT], params))
+    for length in ("auto", 0, 2, 7):
+        llm = tiny.load(target, draft=draft, draft_tokens=length)
+        machine = Machine(llm)
+        assert tiny.ids(llm.generate([PROMPT], params)) == expected
+        times[length] = machine.now
+    assert times["auto"] < 1.07 * times[2] < min(times[0], times[7])
+
+
+def test_a_copied_text_gets_long_drafts_where_tokens_cost_little(folders):
+    llm, machine = load(folders, "ngram", free=30)
+    assert speedup(llm, machine, 300) > 10
+    assert max(machine.fed[1:]) == 24
+
+
+def test_a_useless_draft_costs_under_five_percent_fresh_or_warm(folders):
+    llm, machine = load(folders, "other", free=10)
+    assert all(0.95 < speedup(llm, machine) <= 1 for _ in range(4))
+    assert llm.stats.drafted_tokens > llm.stats.accepted_tokens == 0
+
+
+def test_retries_come_ever_more_rarely(folders):
+    llm, machine = load(folders, "other", free=30)
+    speedup(llm, machine, 990)
+    drafting = [step for step, fed in enumerate(machine.fed) if step and fed > 1]
+    starts = [step for step in drafting if step - 1 not in drafting]
+    assert len(starts) == 4
+    assert starts[3] - starts[2] > 1.5 * (starts[2] - starts[1]) > 2 * (starts[1] - starts[0])
+
+
+def test_a_draft_that_becomes_useful_is_taken_up_again(folders):
+    llm, machine = load(folders, "other", free=10)
+    speedup(llm, machine, 100)
+    assert llm.stats.accepted_tokens == 0
+    assert speedup(llm, machine, 300, banned_token_ids=[1]) > 1.8
+
+
+def test_a_large_batch_gets_no_draft_where_tokens_cost_time_and_a_lone_prompt_still_does(folders):
+    llm, machine = load(folders, "target", free=10)
+    drafts = tiny.embedded(llm, "draft")
+    assert speedup(llm, machine, 64, prompts=32) > 0.99
+    assert not drafts
+    assert speedup(llm, machine) > 2
+    assert speedup(llm, machine, 40, prompts=32) > 0.99
+
+
+def test_a_large_batch_gets_a_draft_where_tokens_are_free(folders):
+    assert speedup(*load(folders, "target", free=1000), 100, prompts=32) > 2
+
+
+def test_a_draft_that_is_slower_than_its_size_suggests_is_dropped(folders):
+    llm, machine = load(folders, "target", free=1000, share=1.2)
+    speedup(llm, machine, 120)
+    assert set(machine.fed[-60:]) == {1}
+
+
+def test_a_long_prompt_is_not_read_by_the_draft_for_a_few_tokens(folders):
+    llm, _ = load(folders, "target")
+    drafts = tiny.embedded(llm, "draft")
+    llm.generate([PROMPT * 30], SamplingParams(max_tokens=16))
+    assert not drafts
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_outliers_and_a_change_of_pace_do_not_mislead_it(folders, seed):
+    def delay(step):
+        rng = random.Random(1000 * seed + step)
+        return rng.uniform(1, 1.2) * (50 if step % 7 == seed else 1) * (3 if step > 20 else 1)
+
+    llm, machine = load(folders, "target", delay=delay)
+    speedup(llm, machine, 300)
+    assert len(machine.fed) < 300 / 4
+    llm, machine = load(folders, "other", delay=delay)
+    speedup(llm, machine, 100)
+    assert llm.stats.drafted_tokens < 15
+
+
+def test_a_clock_that_stands_still_changes_no_text(folders):
+    llm, _ = load(folders, "target", delay=lambda step: 0)
+    assert tiny.ids(llm.generate([PROMPT], SamplingParams(max_tokens=9))) == [[1] * 9]
+
+
+def test_lossy_verification_needs_a_number_unless_there_is_no_draft(target):
+    with pytest.raises(ValueError, match="candidates needs a number as draft_tokens"):
+        tiny.load(target, draft="ngram", verify="candidates")
+    assert tiny.load(target, verify="candidates").generate([[5]])[0].error is None
+
+
+@pytest.mark.parametrize("value", ["many", -1, 1.5, True, None])
+def test_draft_tokens_is_auto_or_a_count(target, value):
+    with pytest.raises(ValueError, match="draft_tokens must be auto or a whole number, 0 or more"):
+        tiny.load(target, draft_tokens=value)
