@@ -57,7 +57,17 @@ def test_records_are_in_order_and_the_same_bytes_with_a_draft_or_another_batch(
     content = lines(*({"prompt": "Hi", "max_tokens": 30 - 3 * row} for row in range(10)))
     done = job(content)
     assert [record["id"] for record in done.records] == list(range(10))
-    other = job(content, "--draft", draft, "--max-batch-size", 3, "--output", tmp_path / "out")
+    other = job(
+        content,
+        "--draft",
+        draft,
+        "--draft-tokens",
+        4,
+        "--max-batch-size",
+        3,
+        "--output",
+        tmp_path / "out",
+    )
     assert (other.out, (tmp_path / "out").read_text()) == ("", done.out)
 
 

@@ -66,7 +66,7 @@ def test_16_bit_arithmetic_stays_near_float32(plain, target, dtype):
             for at in llm.generate("Once upon", params)[0].prompt_logprobs[1:]
             for e in at.values()
         ]
-        for llm in (plain, tiny.load(target, draft=target, dtype=dtype))
+        for llm in (plain, tiny.load(target, draft=target, draft_tokens=4, dtype=dtype))
     ]
     assert scores[0] != scores[1]
     assert scores[0] == pytest.approx(scores[1], abs=0.3)
@@ -76,7 +76,7 @@ def test_16_bit_arithmetic_stays_near_float32(plain, target, dtype):
 @pytest.mark.filterwarnings("ignore:using the slow reference sampler")
 def test_a_gpu_gives_the_cpus_tokens(plain, target, draft):
     params = SamplingParams(seed=1, top_p=0.9, repetition_penalty=1.2, logprobs=1, max_tokens=20)
-    llm = LLM(target, draft=draft, device="cuda", kv_cache_tokens=1024)
+    llm = LLM(target, draft=draft, draft_tokens=4, device="cuda", kv_cache_tokens=1024)
     assert tiny.ids(llm.generate(["a", "bc"], params)) == tiny.ids(
         plain.generate(["a", "bc"], params)
     )

@@ -48,7 +48,7 @@ def assert_no_text_changes(request, whose, target, draft, monkeypatch):
     def check(module, name, device):
         options = {"device": device, "sampler": name, "dtype": "float32"}
         expected = LLM(target, **options).generate(PROMPTS, PARAMS)
-        llm = LLM(target, draft=draft, **options)
+        llm = LLM(target, draft=draft, draft_tokens=4, **options)
         calls = [tiny.embedded(llm), tiny.embedded(llm, "draft")]
         break_backend(monkeypatch, module, request.param, whose)
         with pytest.warns(RuntimeWarning, match=f"the {name} sampler returned"):
@@ -79,7 +79,7 @@ def test_a_faulty_cuda_backend_changes_no_text(assert_no_text_changes, device):
 
 def test_an_id_that_only_the_target_has_does_not_reach_the_draft(tmp_path, monkeypatch):
     target, draft = (tiny.save(tiny.model(vocab_size=n), tmp_path / str(n)) for n in (320, 264))
-    llm = tiny.load(target, draft=draft)
+    llm = tiny.load(target, draft=draft, draft_tokens=4)
     calls = tiny.embedded(llm, "draft")
     break_backend(monkeypatch, cpu, 300, "draft")
     with pytest.warns(RuntimeWarning, match="token id 300"):
@@ -90,7 +90,7 @@ def test_an_id_that_only_the_target_has_does_not_reach_the_draft(tmp_path, monke
 def test_a_failed_row_ends_its_request_and_keeps_its_earlier_tokens(draft, tmp_path):
     folder = tiny.save(tiny.with_nan_embedding(tiny.model(), 9), tmp_path)
     params = SamplingParams(allowed_token_ids=[8, 9], logit_bias={8: 250}, frequency_penalty=100)
-    for llm in (tiny.load(folder), tiny.load(folder, draft=draft)):
+    for llm in (tiny.load(folder), tiny.load(folder, draft=draft, draft_tokens=4)):
         result = llm.generate([[5]], params)[0]
         assert Status.BAD_LOGITS.name in result.error
         assert (tiny.ids([result]), result.outputs[0].finish_reason) == ([[8, 8, 8, 9]], "error")
