@@ -36,7 +36,7 @@ endif()
 # code an inline function that was compiled for AVX-512.
 function(add_cpu_library instruction_set)
   set(target tokenrace_cpu_${instruction_set})
-  add_library(${target} MODULE csrc/cpu/library.cpp)
+  add_library(${target} MODULE csrc/cpu/library.cpp csrc/cpu/model/library.cpp)
   target_include_directories(${target} PRIVATE csrc)
   # The contract rounds each operation of a penalty on its own, so nothing is fused unasked.
   target_compile_options(${target} PRIVATE -O3 -ffp-contract=off -Wall -Wextra ${ARGN})

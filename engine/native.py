@@ -34,7 +34,7 @@ def cpu_library() -> Library:
         raise InputError(f"{OVERRIDE} is {name!r}, but this processor runs {', '.join(supported)}")
     library = _load(name)
     if not library.functions.tokenrace_has_threads():
-        message = "tokenrace was built without OpenMP, so its CPU sampler uses one thread"
+        message = "tokenrace was built without OpenMP, so its CPU kernels use one thread"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
     return library
 
@@ -50,7 +50,7 @@ def supported_instruction_sets() -> tuple[str, ...]:
 
 def _load(instruction_set: str) -> Library:
     is_cuda = instruction_set == "cuda"
-    backend = "cuda" if is_cuda else "cpu"
+    name = "cuda sampler" if is_cuda else "cpu library"
     stem = "libtokenrace_cuda" if is_cuda else f"libtokenrace_cpu_{instruction_set}"
     # A clone's engine/ hides the installed package, so the library is not beside this file.
     for distribution in importlib.metadata.distributions(name="tokenrace"):
@@ -59,7 +59,6 @@ def _load(instruction_set: str) -> Library:
                 try:
                     return Library(str(file.locate()), instruction_set)
                 except OSError as error:
-                    message = f"the {backend} sampler does not load: {error}"
-                    raise UnavailableError(message) from None
+                    raise UnavailableError(f"the {name} does not load: {error}") from None
     remedy = "`pip install .` builds it" + (" if nvcc is on the PATH" if is_cuda else "")
-    raise UnavailableError(f"the {backend} sampler is not built; {remedy}")
+    raise UnavailableError(f"the {name} is not built; {remedy}")

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "common/call.h"
-
-#define TOKENRACE_EXPORT extern "C" __attribute__((visibility("default")))
+#include "common/visibility.h"
 
 // Python compares these with its own, since a stale library would misread every pointer.
 TOKENRACE_EXPORT int32_t tokenrace_call_size() { return sizeof(tokenrace::SampleCall); }

@@ -1,9 +1,9 @@
 // The C interface that engine/native.py loads, and the threads behind it.
 #include <atomic>
-#include <cfenv>
 #include <new>
 
 #include "common/exports.h"
+#include "cpu/float_mode.h"
 #include "cpu/sampler.h"
 
 namespace tokenrace {
@@ -11,19 +11,6 @@ namespace {
 
 // Below this many logits, waking a second thread costs more than it saves.
 constexpr int64_t kLogitsPerThread = 32768;
-
-// The caller may flush subnormals to zero, which would merge a threshold with its neighbour.
-class DefaultFloatMode {
- public:
-  DefaultFloatMode() {
-    std::fegetenv(&callers_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatMode() { std::fesetenv(&callers_); }
-
- private:
-  std::fenv_t callers_;
-};
 
 template <class Element>
 bool sample_rows(const SampleCall& call, int32_t threads) {

@@ -46,7 +46,7 @@ class ModelFiles:
     def has_tokenizer(self) -> bool:
         return any((self.folder / name).is_file() for name in _VOCABULARIES)
 
-    def fetch_weights(self) -> None:
+    def fetch_weights(self) -> list[Path]:
         names = [_WEIGHTS]
         if (self.folder / _INDEX).is_file() and not (self.folder / _WEIGHTS).is_file():
             names = sorted(
@@ -57,6 +57,7 @@ class ModelFiles:
         for name in names:
             if not (self.folder / name).is_file():
                 raise InputError(f"it has no {name}; weights load from safetensors alone")
+        return [self.folder / name for name in names]
 
     def _download(self, patterns: list[str], revision: str | None, **how: Any) -> Path:
         try:

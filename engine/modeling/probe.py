@@ -109,6 +109,14 @@ def probe(model: Model, vocab_size: int, context: int) -> list[LayerShape]:
     return recorder.shapes
 
 
+def trial(model: Model, shapes: list[LayerShape], vocab_size: int, context: int) -> Tensor:
+    """Some logits of a model that has passed the probe."""
+    token_ids = _probe_ids(model, vocab_size, min(_PROBE_TOKENS, context))
+    attention = ReferenceAttention(shapes, 1, model.dtype, model.device)
+    runner = Runner(TransformersNetwork(model), attention, vocab_size, model.device)
+    return runner.forward([Feed(token_ids, 0, [0], drawn=len(token_ids))])
+
+
 def _probe_ids(model: Model, vocab_size: int, count: int) -> list[int]:
     """Ids spread over the vocabulary. One with a broken embedding would hide any difference."""
     spread = [(place * 7919 + 3) % vocab_size for place in range(2 * count)]

@@ -41,7 +41,8 @@ def test_an_unsupported_architecture_is_refused_before_weights_are_sought(
         tiny.load(tmp_path)
 
 
-def test_a_model_that_ignores_position_ids_is_caught_by_the_probe(target, monkeypatch):
+def test_a_model_that_ignores_position_ids_is_caught_by_the_probe(folder, monkeypatch):
+    edit_config(folder, hidden_act="relu")  # so that Transformers runs it
     rotary = modeling_llama.LlamaRotaryEmbedding.forward
     monkeypatch.setattr(
         modeling_llama.LlamaRotaryEmbedding,
@@ -49,7 +50,7 @@ def test_a_model_that_ignores_position_ids_is_caught_by_the_probe(target, monkey
         lambda self, x, position_ids: rotary(self, x, torch.arange(x.shape[1])[None]),
     )
     with pytest.raises(ValueError, match="logits differ from its own"):
-        tiny.load(target)
+        tiny.load(folder)
 
 
 def test_a_window_that_attention_is_not_told_of_limits_the_context(folder):

@@ -1,0 +1,140 @@
+// How weights lie in memory. A panel holds two vectors of outputs: their biases, and then their
+// weights, a slice of inputs at a time. So a product reads memory in order, and never adds across
+// lanes. All padding is zero.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/model/lanes.h"
+#include "cpu/model/step.h"
+
+namespace tokenrace::model {
+
+constexpr int kPanelWidth = 2 * kLanes;
+
+inline float to_float(float x) { return x; }
+inline float to_float(Bfloat16 x) {
+  const uint32_t bits = static_cast<uint32_t>(x) << 16;
+  return load_as<float>(&bits);
+}
+inline float to_float(Float16 x) {
+  const Float16 lanes[kLanes] = {x};
+  return load(lanes)[0];
+}
+
+// A number for each output of a panel.
+template <class Element>
+struct Line {
+  Element elements[kPanelWidth];
+
+  // The two vectors of bfloat16 alternate, so that a shift widens one and a mask the other.
+  static constexpr bool kAlternates = std::is_same_v<Element, Bfloat16>;
+  static int place(int lane) { return kAlternates ? lane % kLanes * 2 + lane / kLanes : lane; }
+
+  TOKENRACE_INLINE Floats vector(int half) const {
+    if constexpr (kAlternates) {
+      const auto pairs = load_as<Unsigneds>(elements);
+      return (Floats)(half ? pairs & 0xFFFF0000 : pairs << 16);
+    } else {
+      return load(elements + half * kLanes);
+    }
+  }
+  float get(int lane) const { return to_float(elements[place(lane)]); }
+  void set(int lane, Element x) { elements[place(lane)] = x; }
+};
+
+// Weights as the checkpoint has them.
+template <class Element>
+struct FloatSlice {
+  static constexpr int kInputs = 16;
+  Line<Element> lines[kInputs];
+
+  float get(int lane, int input) const { return lines[input].get(lane); }
+  void set(int lane, const Element* weights) {
+    for (int input = 0; input < kInputs; ++input) lines[input].set(lane, weights[input]);
+  }
+};
+
+// The largest magnitude of some numbers, or NaN if one is not finite.
+template <int kCount>
+TOKENRACE_INLINE float reach_of(const Floats (&x)[kCount]) {
+  Ints most{};  // as integers, NaN lies above infinity
+  for (const Floats each : x) most = (Ints)magnitude(each) > most ? (Ints)magnitude(each) : most;
+  return at_least(splat(0x1.fffffep127f), (Floats)most) == (1u << kLanes) - 1
+             ? largest_lane((Floats)most)
+             : NAN;
+}
+
+// x / step to the nearest integer, for a result within 127 of 0. Ties go to even.
+TOKENRACE_INLINE Ints steps_of(Floats x, float step) {
+  if (!(step >= 0x1p-126f)) return Ints{};
+  constexpr float kRounder = 0x1.8p23f;
+  return (Ints)(x * (1 / step) + kRounder) - (Ints)splat(kRounder);
+}
+
+using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
+
+// Each output's weights as multiples of a step of its own, from -127 to 127.
+struct Int8Slice {
+  static constexpr int kInputs = 64;
+  static constexpr int kZero = 128;  // the processor multiplies unsigned bytes by signed ones
+  uint8_t quads[kInputs / 4][kPanelWidth][4];
+  Line<Bfloat16> steps;
+
+  float get(int lane, int input) const {
+    return (quads[input / 4][lane][input % 4] - kZero) * steps.get(lane);
+  }
+  template <class Element>
+  void set(int lane, const Element* weights) {
+    Floats x[kInputs / kLanes];
+    for (int i = 0; i < kInputs / kLanes; ++i) x[i] = load(weights + i * kLanes);
+    const float least = reach_of(x) / 127;
+    steps.set(lane, Bfloat16((load_as<uint32_t>(&least) + 0xFFFF) >> 16));  // rounded up
+    for (int i = 0; i < kInputs / kLanes; ++i) {
+      const auto bytes =
+          __builtin_convertvector(steps_of(x[i], steps.get(lane)) - kZero, LaneBytes);
+      for (int quad = 0; quad < kLanes / 4; ++quad) {
+        std::memcpy(quads[i * kLanes / 4 + quad][lane], (const char*)&bytes + 4 * quad, 4);
+      }
+    }
+  }
+};
+
+template <class Slice>
+struct Panels {
+  explicit Panels(const Matrix& matrix)
+      : matrix(matrix),
+        outputs_each(matrix.is_gated ? kLanes : kPanelWidth),
+        count(divide_up(matrix.outputs, outputs_each)),
+        slices_each(divide_up(matrix.inputs, Slice::kInputs)),
+        bytes_each(sizeof(Line<float>) + slices_each * sizeof(Slice)) {}
+
+  const Matrix& matrix;
+  const int64_t outputs_each, count, slices_each, bytes_each;
+
+  Line<float>& biases(int64_t panel) const {
+    return *reinterpret_cast<Line<float>*>(matrix.panels + panel * bytes_each);
+  }
+  Slice* slices(int64_t panel) const { return reinterpret_cast<Slice*>(&biases(panel) + 1); }
+
+  // Where a row of the checkpoint lies. A gate and its value take one lane of either vector.
+  int64_t panel_of(int64_t row) const { return row % matrix.outputs / outputs_each; }
+  int lane_of(int64_t row) const {
+    return row % matrix.outputs % outputs_each + row / matrix.outputs * kLanes;
+  }
+};
+
+template <class Visit>
+void with_element(int64_t format, const Visit& visit) {
+  if (format == kFloat16) return visit(Float16{});
+  if (format == kBfloat16) return visit(Bfloat16{});
+  visit(float{});
+}
+
+template <class Visit>
+void with_panels(const Matrix& matrix, const Visit& visit) {
+  if (matrix.format == kInt8) return visit(Panels<Int8Slice>(matrix));
+  with_element(matrix.format, [&](auto x) { visit(Panels<FloatSlice<decltype(x)>>(matrix)); });
+}
+
+}  // namespace tokenrace::model

@@ -1,0 +1,1 @@
+"""The binding of the CPU kernels in csrc/cpu/model."""

@@ -1,0 +1,1 @@
+"""The common families, defined on the CPU kernels. Transformers only describes them."""

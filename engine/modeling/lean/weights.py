@@ -1,0 +1,98 @@
+"""Reads the weights of a skeleton's modules from safetensors, straight into the kernels' form."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from engine.errors import InputError
+from engine.modeling.forward import Model
+from engine.modeling.kernels.matrix import Matrix, held_dtype
+from engine.modeling.kernels.pages import Arena
+from engine.modeling.kernels.program import Norm
+
+_CHUNK_NUMBERS = 4 << 20
+
+
+class _Stored(NamedTuple):
+    path: Path
+    key: str
+    shape: list[int]
+
+    def mapped(self) -> Tensor:
+        """A view of the file. The pages that are read stay resident until it is dropped."""
+        with safe_open(self.path, "pt") as file:
+            tensor: Tensor = file.get_tensor(self.key)
+            return tensor
+
+
+class Weights:
+    def __init__(self, skeleton: Model, paths: Sequence[Path], quantize: bool) -> None:
+        self.arena = Arena()
+        self._skeleton, self._quantize = skeleton, quantize
+        self._names = {module: name for name, module in skeleton.named_modules()}
+        self._stored = {}
+        for path in paths:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118, it is not a dict
+                    stored = _Stored(path, key, file.get_slice(key).get_shape())
+                    self._stored[self._short(key)] = stored
+
+    def norm(self, module: Any) -> Norm:
+        epsilon = module.eps if isinstance(module, torch.nn.LayerNorm) else module.variance_epsilon
+        return Norm(self._find(module).mapped().clone(), self._biases(module), epsilon)
+
+    def matrix(self, *modules: Any, is_gated: bool = False, exact: bool = False) -> Matrix:
+        """One module's outputs after another's. An exact matrix is never quantized."""
+        shapes = [_by_output(module, module.weight).shape for module in modules]
+        outputs = sum(shape[0] for shape in shapes) // (1 + is_gated)
+        dtype = held_dtype(*(self._find(module).mapped().dtype for module in modules))
+        if self._quantize and not exact:
+            dtype = torch.int8
+        matrix, first = Matrix(outputs, shapes[0][1], dtype, self.arena, is_gated), 0
+        for module, shape in zip(modules, shapes, strict=True):
+            biases = self._biases(module)
+            for part, rows in self._chunks(module):
+                matrix.fill(first + part.start, rows, None if biases is None else biases[part])
+            first += shape[0]
+        return matrix
+
+    def embedding_and_head(self) -> tuple[Matrix, Matrix]:
+        """As in Transformers, a tied pair may be stored under either name, or apart after all."""
+        pair = self._skeleton.get_input_embeddings(), self._skeleton.get_output_embeddings()
+        if pair[0].weight is pair[1].weight:
+            stored = [m for m in pair if self._short(f"{self._names[m]}.weight") in self._stored]
+            chunks = zip(*map(self._chunks, stored), strict=True)
+            if len(stored) < 2 or all(torch.equal(a, b) for (_, a), (_, b) in chunks):
+                return (both := self.matrix((stored or pair)[0])), both
+        return self.matrix(pair[0]), self.matrix(pair[1])
+
+    def _chunks(self, module: Any) -> Iterator[tuple[slice, Tensor]]:
+        outputs, inputs = _by_output(module, module.weight).shape
+        count = max(1, _CHUNK_NUMBERS // inputs)
+        for start in range(0, outputs, count):
+            part = slice(start, start + count)
+            yield part, _by_output(module, self._find(module).mapped())[part]
+
+    def _biases(self, module: Any) -> Tensor | None:
+        has_biases = getattr(module, "bias", None) is not None
+        return self._find(module, "bias").mapped().clone() if has_biases else None
+
+    def _find(self, module: Any, parameter: str = "weight") -> _Stored:
+        name = f"{self._names[module]}.{parameter}"
+        stored = self._stored.get(self._short(name))
+        if stored is None or stored.shape != list(getattr(module, parameter).shape):
+            raise InputError(f"its weights have no {name} that fits its config.json")
+        return stored
+
+    def _short(self, name: str) -> str:
+        """A checkpoint of the model without its head leaves out this prefix."""
+        return name.removeprefix(f"{self._skeleton.base_model_prefix}.")
+
+
+def _by_output(module: Any, weight: Tensor) -> Tensor:
+    return weight.T if isinstance(module, Conv1D) else weight
