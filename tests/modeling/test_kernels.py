@@ -1,0 +1,224 @@
+"""Each CPU kernel against plain torch, in every build. No size is a multiple of a vector's."""
+
+import itertools
+
+import pytest
+import torch
+from torch.nn import functional
+
+from engine.blocks import BLOCK_TOKENS, blocks_for
+from engine.modeling.attention import LayerShape, ReferenceAttention, Scoring
+from engine.modeling.kernels.attention import NativeAttention
+from engine.modeling.kernels.matrix import Matrix
+from engine.modeling.kernels.pages import Arena
+from engine.modeling.kernels.program import Norm, Program
+from engine.modeling.layout import Feed, Layout
+from tests.exact import bits, threads
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
+CPU = torch.device("cpu")
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+FORMATS = [*FLOATS, torch.int8]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_close(ours, expected, tolerance=2e-5):
+    torch.testing.assert_close(ours.double(), expected.double(), rtol=tolerance, atol=tolerance)
+
+
+def random_weights(outputs, inputs, dtype):
+    weights = torch.randn(outputs, inputs) / inputs**0.5
+    return weights if dtype == torch.int8 else weights.to(dtype)
+
+
+def packed(weights, dtype, biases=None, is_gated=False):
+    matrix = Matrix(len(weights) // (1 + is_gated), weights.shape[1], dtype, Arena(), is_gated)
+    matrix.fill(0, weights, biases)
+    return matrix
+
+
+def linear(x, matrix, **how):
+    do = Program()
+    return do.finish(do.linear(do.given(x.shape[1]), matrix, **how)).run(x)
+
+
+def in_int8(x, is_weight):
+    """Each 64 numbers of a row as multiples of one step. A weight's step is a bfloat16."""
+    groups = functional.pad(x.float(), (0, -x.shape[1] % 64)).view(len(x), -1, 64)
+    step = groups.abs().amax(2, keepdim=True) / 127
+    if is_weight:
+        step = ((step.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
+    counts = (groups * (1 / step)).round().nan_to_num(0)
+    assert counts.abs().max() <= 127
+    return (counts.double() * step).flatten(1)[:, : x.shape[1]]
+
+
+def reference_linear(x, weights, dtype, biases):
+    if dtype == torch.int8:
+        x, weights = in_int8(x, is_weight=False), in_int8(weights, is_weight=True)
+    return x.double() @ weights.double().T + biases
+
+
+def layout_of(*feeds):
+    return Layout.of(feeds, 1000, CPU)
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_a_linear_layer_is_a_matrix_product(dtype):
+    for rows, outputs, inputs in itertools.product([1, 2, 7, 37], [1, 33, 70], [1, 17, 64, 200]):
+        x, biases = torch.randn(rows, inputs), torch.randn(outputs)
+        weights = random_weights(outputs, inputs, dtype)
+        ours = linear(x, packed(weights, dtype, biases))
+        assert_close(ours, reference_linear(x, weights, dtype, biases))
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_a_linear_layer_applies_its_activation_and_adds_to_the_residual(dtype):
+    x, biases, weights = 5 * torch.randn(9, 50), torch.randn(74), random_weights(74, 50, dtype)
+    plain = reference_linear(x, weights, dtype, biases)
+    ours = linear(x, packed(weights, dtype, biases), gelu=True)
+    assert_close(ours, functional.gelu(plain, approximate="tanh"))
+    ours = linear(x, packed(weights, dtype, biases, is_gated=True))
+    assert_close(ours, functional.silu(plain[:, :37]) * plain[:, 37:], 1e-4)
+
+    do, matrix = Program(), packed(weights, dtype, biases)
+    given = do.given(50)
+    twice = do.finish(do.linear(given, matrix, add_to=do.linear(given, matrix))).run(x)
+    assert_close(twice, 2 * plain)
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads(dtype):
+    matrix, x = packed(random_weights(99, 2100, dtype), dtype), torch.randn(300, 2100)
+    x[5, 7], x[8, 0] = torch.nan, 1e30
+    alone = torch.cat([linear(row, matrix) for row in x.split(1)])
+    assert alone.isnan().any(1).nonzero().tolist() == [[5]]
+    for count, rows in zip(itertools.cycle([1, 2, 3, 7]), [*range(2, 27), 64, 299, 300]):
+        with threads(count):
+            assert bits(linear(x[-rows:], matrix)) == bits(alone[-rows:])
+
+
+def test_int8_gives_the_same_bits_without_vnni_and_never_saturates(monkeypatch):
+    weights, x = torch.randn(40, 130), torch.randn(11, 130)
+    weights[0], weights[1], weights[2], x[0], x[1], x[2] = 127, -127, 0, 127, -127, 0
+    matrix = packed(weights, torch.int8)
+    with_vnni = linear(x, matrix)
+    most = 130 * 127 * 127
+    assert with_vnni[:3, :3].tolist() == [[most, -most, 0], [-most, most, 0], [0, 0, 0]]
+    monkeypatch.setattr(Program, "may_use_vnni", False)
+    assert bits(linear(x, matrix)) == bits(with_vnni)
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_a_matrix_may_be_filled_in_parts_and_from_a_transposed_tensor(dtype):
+    weights, biases, x = random_weights(74, 90, dtype), torch.randn(74), torch.randn(3, 90)
+    matrix = Matrix(37, 90, dtype, Arena(), is_gated=True)
+    for part in (slice(40, 74), slice(0, 3), slice(3, 40)):
+        with threads(3):
+            matrix.fill(part.start, weights.T.contiguous().T[part], biases[part])
+    assert bits(linear(x, matrix)) == bits(linear(x, packed(weights, dtype, biases, True)))
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_an_embedding_reads_rows_of_a_matrix(dtype):
+    words, places = random_weights(70, 75, dtype), random_weights(9, 75, torch.float32)
+    do = Program()
+    x = do.embed(packed(words, dtype))
+    do.finish(do.embed(packed(places, torch.float32), by_position=True, add_to=x))
+    ids = [69, 0, 16, 31, 32]
+    held = in_int8(words, is_weight=True) if dtype == torch.int8 else words
+    assert do.run(layout=layout_of(Feed(ids, 4, [0]))).equal(held[ids].float() + places[4:])
+
+
+@pytest.mark.parametrize("size", [1, 7, 48, 100])
+def test_norms_match_torchs(size):
+    x, gains, shifts = 3 + torch.randn(5, 3, size), torch.randn(size), torch.randn(size)
+    for norm, expected in [
+        (Norm(gains, None, 0.1), functional.rms_norm(x, [size], gains, 0.1)),
+        (Norm(gains, shifts, 0.1), functional.layer_norm(x, [size], gains, shifts, 0.1)),
+    ]:
+        do = Program()
+        assert_close(do.finish(do.norm(do.given(3 * size), norm)).run(x), expected.flatten(1))
+
+
+@pytest.mark.parametrize("half", [1, 20, 32])
+def test_a_rotation_multiplies_complex_numbers(half):
+    x, frequencies = torch.randn(4, 3, 2 * half), torch.rand(half)
+    layout = layout_of(Feed([0] * 4, 100_000, range(7000)))
+    turns = torch.polar(torch.tensor(1.5), layout.positions[:, None, None] * frequencies)
+    expected = torch.complex(x[..., :half], x[..., half:]) * turns
+
+    do, identity = Program(), packed(torch.eye(6 * half), torch.float32)
+    copy = do.linear(do.given(6 * half), identity)
+    ours = do.finish(do.rotate(copy, do.angles(frequencies, 1.5))).run(x, layout=layout)
+    assert_close(ours, torch.cat([expected.real, expected.imag], 2).flatten(1))
+
+
+class Texts:
+    """Queries, keys and values of a few sequences, whose blocks lie scattered."""
+
+    def __init__(self, lengths, shape, group):
+        order = iter(torch.randperm(sum(map(blocks_for, lengths))).tolist())
+        self.tables = [list(itertools.islice(order, blocks_for(length))) for length in lengths]
+        self.blocks, self.shapes = sum(map(len, self.tables)), [LayerShape(1, 3, 5), shape]
+        heads, key_size, value_size = shape
+        sizes = (heads * group, key_size), (heads, key_size), (heads, value_size)
+        self.numbers = [[torch.randn(length, *size) for size in sizes] for length in lengths]
+
+    def native(self):
+        attention = NativeAttention(self.shapes, self.blocks)
+        attention.cache.numbers.fill_(torch.nan)  # as a failed request might leave it
+        return attention
+
+    def reference(self):
+        return ReferenceAttention(self.shapes, self.blocks, torch.float32, CPU)
+
+    def attend(self, attention, scoring, chunk):
+        """Feeds `chunk` tokens of every sequence at a time, and returns all results in order."""
+        results = [[] for _ in self.numbers]
+        for start in range(0, max(len(query) for query, _, _ in self.numbers), chunk):
+            parts = {
+                number: [x[start : start + chunk] for x in numbers]
+                for number, numbers in enumerate(self.numbers)
+                if start < len(numbers[0])
+            }
+            feeds = [Feed([0] * len(part[0]), start, self.tables[n]) for n, part in parts.items()]
+            joined = map(torch.cat, zip(*parts.values(), strict=True))
+            mixed = attention(1, layout_of(*feeds), *joined, scoring)
+            for n, rows in zip(parts, mixed.split([len(f.token_ids) for f in feeds]), strict=True):
+                results[n].append(rows)
+        return torch.cat([rows for result in results for rows in result])
+
+
+@pytest.mark.parametrize(
+    ("shape", "group", "scoring"),
+    [
+        (LayerShape(3, 64, 64), 3, Scoring(0.125)),
+        (LayerShape(2, 8, 8), 1, Scoring(2.0, window=1)),
+        (LayerShape(1, 24, 9), 7, Scoring(0.3, window=21, softcap=2.0)),
+        (LayerShape(2, 5, 136), 2, Scoring(1.0, window=70)),
+    ],
+)
+def test_attention_matches_the_reference_with_the_same_bits_in_any_chunks(shape, group, scoring):
+    texts = Texts([150, 1, BLOCK_TOKENS, 67], shape, group)
+    whole = texts.attend(texts.native(), scoring, 150)
+    assert_close(whole, texts.attend(texts.reference(), scoring, 150))
+    for count, chunk in [(1, 1), (2, 2), (3, 5), (7, 33)]:
+        with threads(count):
+            assert bits(texts.attend(texts.native(), scoring, chunk)) == bits(whole)
+
+
+@pytest.mark.parametrize("spoiled", [1, 2], ids=["key", "value"])
+def test_a_nan_reaches_only_the_queries_that_see_it(spoiled):
+    texts, scoring = Texts([40, 9], LayerShape(1, 8, 8), 2), Scoring(1.0, window=6)
+    sound = texts.attend(texts.native(), scoring, 40)
+    texts.numbers[0][spoiled][19] = torch.nan
+    ours = texts.attend(texts.native(), scoring, 40)
+    others = [*range(19), *range(25, 49)]
+    assert ours[19:25].isnan().all()
+    assert bits(ours[others]) == bits(sound[others])
