@@ -108,6 +108,8 @@ def _summary(stats: Stats, plan: Plan, start: float, seed: int) -> str:
         parts.append(f"{share:.0%} of {stats.drafted_tokens} drafted tokens accepted")
     if stats.reused_tokens:
         parts.append(f"{stats.reused_tokens} tokens from the prefix cache")
+    if plan.options.quantize != "none":
+        parts.append(f"quantize {plan.options.quantize}")
     if plan.candidate_window is not None:
         parts.append("verify candidates (lossy)")
     parts += [f"seed {seed}", f"sampler {stats.sampler_backend}"]

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from engine.blocks import BlockPool, blocks_for
 from engine.decoder import Decoder
@@ -17,6 +18,7 @@ from engine.spec_decode.auto_length import LENGTHS, AutoLength
 from engine.spec_decode.draft_model import DraftModel
 from engine.spec_decode.ngram import NgramDraft
 from engine.spec_decode.proposal import Proposer
+from engine.spec_decode.self_draft import SelfDraft
 
 
 class Engine:
@@ -24,21 +26,24 @@ class Engine:
         target, draft, options = plan.target, plan.draft, plan.options
         for checkpoint in plan.checkpoints:
             checkpoint.fetch_weights()
-        draft_network = draft.load() if draft else None  # the smaller fails sooner
-        network = target.load()
+        networks = {checkpoint: checkpoint.load() for checkpoint in plan.checkpoints}
 
         self.requests = plan.request_builder()
         blocks = blocks_for(self.requests.cache_tokens)
         self.stats = Stats(plan.backend)
         gate = Gate(plan.backend, self.stats)
         pool = BlockPool(blocks, options.prefix_cache, plan.spare_blocks or blocks)
+        runner = target.runner(networks[target], blocks)
         proposer: Proposer | None = None
-        if draft and draft_network:
-            drawer = drawer_for(draft.runner(draft_network, blocks), gate, target.vocab_size)
+        if draft and options.draft == "self":
+            drawer = drawer_for(replace(runner, network=networks[draft]), gate, target.vocab_size)
+            proposer = SelfDraft(drawer, draft.context, pool)
+        elif draft:
+            drawer = drawer_for(draft.runner(networks[draft], blocks), gate, target.vocab_size)
             proposer = DraftModel(drawer, draft.context, pool)
         elif options.draft == "ngram":
             proposer = NgramDraft(target.vocab_size, plan.device)
-        drawer = drawer_for(target.runner(network, blocks), gate, target.vocab_size)
+        drawer = drawer_for(runner, gate, target.vocab_size)
 
         running, vocabulary = RunningBatch(plan.device), self.requests.vocabulary
         decoder = Decoder(drawer, proposer, running, vocabulary, plan.candidate_window)

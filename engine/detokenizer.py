@@ -1,18 +1,25 @@
 """Turns tokens into text one at a time."""
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 _BROKEN = "\ufffd"  # what a tokenizer decodes part of a character to
 _MAX_PARTS = 3  # an unfinished character has three bytes at most
 _TAIL_TOKENS = 16  # of the prompt, searched for the start of a character
+_REMEMBERED = 16_384  # texts of one or two tokens, which are nearly all that get decoded
+
+
+def _decode(tokenizer: Any, *token_ids: int) -> str:
+    return str(tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))
 
 
 class Vocabulary:
     """A tokenizer's decoding side. With no tokenizer, every text is empty."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._decode = partial(_decode, tokenizer)
+        self._remembered = lru_cache(_REMEMBERED)(self._decode)
         self.has_text = tokenizer is not None
         self.special_ids: dict[str, int] = {}
         if self.has_text:
@@ -23,7 +30,7 @@ class Vocabulary:
     def decode(self, token_ids: list[int]) -> str:
         if not self.has_text:
             return ""
-        return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
+        return (self._remembered if len(token_ids) <= 2 else self._decode)(*token_ids)
 
     def spell(self, token_id: int) -> str | None:
         """One token as it reads inside a text. SentencePiece drops a first token's space."""

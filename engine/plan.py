@@ -1,5 +1,7 @@
 """All that follows from the options before any weights load, so that a bad call fails early."""
 
+import warnings
+
 import torch
 
 from engine.blocks import BLOCK_TOKENS, blocks_for
@@ -20,21 +22,21 @@ class Plan:
         self.options = options
         self.device = device = _choose_device(options.device)
         model, limit = str(options.model), options.max_model_len
-        self.target = Checkpoint("model", model, options.revision, options.dtype, device, limit)
+        in_int8 = options.quantize == "int8"
+        self.target = Checkpoint(
+            "model", model, options.revision, options.dtype, device, limit, in_int8
+        )
         self.backend = choose_backend(options.sampler, device, self.target.vocab_size)
         self.context = self.target.context
         if limit is not None and limit > self.context:
             raise InputError(f"max_model_len is {limit}, but model {model} takes {self.context}")
-        self.draft = None
-        if options.draft is not None and options.draft not in ("none", "ngram"):
-            self.draft = Checkpoint(
-                "draft", options.draft, None, options.dtype, device, self.context
-            )
-            _require_one_tokenizer(self.target, self.draft)
+        self.draft = self._choose_draft()
         self.candidate_window = None  # unless drafted candidates may win, which is lossy
         if options.is_lossy:
             self.candidate_window = min(options.candidate_window, self.target.vocab_size)
-        self.checkpoints = [self.draft, self.target] if self.draft else [self.target]
+        self.checkpoints = [self.target]
+        if self.draft and self.draft is not self.target:
+            self.checkpoints.insert(0, self.draft)  # the smaller fails sooner
         self.encoder = PromptEncoder(self.target.tokenizer, self.target.bos_token_id, self.context)
         # A GPU's cache takes its memory at once, and a size that was asked for is there to use.
         is_elastic = device.type == "cpu" and options.kv_cache_tokens is None
@@ -52,12 +54,36 @@ class Plan:
             self._cache_tokens(),
         )
 
+    def _choose_draft(self) -> Checkpoint | None:
+        options, target = self.options, self.target
+        name, revision = options.draft, None
+        if name is None or name in ("none", "ngram"):
+            return None
+        in_int8 = options.draft_quantize == "int8"
+        if options.draft_quantize == "auto":
+            in_int8 = target.can_quantize or name == "self"
+        if name == "self":
+            if in_int8 and not target.can_quantize:
+                raise InputError(f"draft self is an 8-bit copy of the model: {target.obstacle}")
+            if in_int8 == (options.quantize == "int8"):
+                message = "draft self cannot pay, since it has the model's own precision"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                return target
+            name, revision = str(options.model), options.revision
+        draft = Checkpoint(
+            "draft", name, revision, options.dtype, self.device, self.context, in_int8
+        )
+        _require_one_tokenizer(target, draft)
+        return draft
+
     def _cache_tokens(self) -> int:
         """Its default rests on estimated shapes until the checkpoints are loaded."""
+        cached = [self.target] if self.options.draft == "self" else self.checkpoints
         return cache_tokens(
             self.options.kv_cache_tokens,
             self.options.max_batch_size * blocks_for(self.context) * BLOCK_TOKENS,
-            self.checkpoints,
+            sum(each.weight_bytes for each in self.checkpoints),
+            sum(each.cache_bytes_per_token for each in cached),
             self.device,
             self._memory,
         )

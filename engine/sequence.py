@@ -44,7 +44,7 @@ class Sequence:
     @property
     def room(self) -> int:
         """The tokens that it may still generate."""
-        return (self.params.max_tokens or 0) - self.generated
+        return (self.params.max_tokens or 0) + len(self.prompt_ids) - len(self.token_ids)
 
     @property
     def skippable(self) -> int:
@@ -94,7 +94,7 @@ class Sequence:
         """True if a stop string ends in this piece, which finishes the sequence."""
         known = len(self.text)
         self.text += piece
-        may_stop = self.generated > self.params.min_tokens
+        may_stop = self.params.stop and self.generated > self.params.min_tokens
         if may_stop and (match := find_stop(self.text, self.params.stop, known)):
             start, self.stop_reason = match
             self.text, self.finish_reason = self.text[:start], "stop"

@@ -56,7 +56,7 @@ def test_prompts_that_arrive_together_share_their_start_and_hold_up_no_other(tar
 
 
 def test_the_samples_of_a_long_prompt_compute_it_once_in_either_model(target):
-    llm = tiny.load(target, draft=target, draft_tokens=2)
+    llm = tiny.with_perfect_draft(target, draft_tokens=2)
     drafts = tiny.embedded(llm, "draft")
     params = replace(ONE, n=4, max_tokens=3)
     assert computed(llm, [SHARED * 13 + [5]], params) == [512, 113 + 2, 3 * (1 + 2)]
@@ -65,7 +65,7 @@ def test_the_samples_of_a_long_prompt_compute_it_once_in_either_model(target):
 
 
 def test_a_draft_fills_its_half_of_blocks_that_were_cached_without_it(target):
-    llm = tiny.load(target, draft=target, draft_tokens=2)
+    llm = tiny.with_perfect_draft(target, draft_tokens=2)
     llm.generate([[*SHARED, 5]], ONE)  # too short for a draft
     drafts = tiny.embedded(llm, "draft")
     llm.generate([[*SHARED, 6], [*SHARED, 7]], TWENTY)
@@ -150,7 +150,7 @@ def random_prompts(rng, count):
 @pytest.mark.parametrize("seed", range(3))
 def test_overlapping_requests_under_pressure_equal_their_uncached_runs(target, uncached, seed):
     rng = random.Random(seed)
-    llm = tiny.load(target, draft=target, kv_cache_tokens=128 + 64 * seed, draft_tokens=3)
+    llm = tiny.with_perfect_draft(target, kv_cache_tokens=128 + 64 * seed, draft_tokens=3)
     loop = llm._engine.loop
     tiny.after_each_pass(llm, lambda _: setattr(loop, "draft_tokens", rng.choice([0, 0, 3])))
     for _ in range(2):

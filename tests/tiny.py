@@ -109,6 +109,10 @@ def load(folder, **options):
     return LLM(folder, device="cpu", **options)
 
 
+def with_perfect_draft(folder, **options):
+    return load(folder, draft=folder, draft_quantize="none", **options)
+
+
 def ids(results):
     return [output.token_ids for result in results for output in result.outputs]
 

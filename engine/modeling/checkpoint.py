@@ -60,11 +60,11 @@ class Checkpoint:
             self.tokenizer = _read_tokenizer(self._files)
             ends, starts = _read_end_and_start_ids(self._files, config, self.tokenizer)
             context = _context(config.get_text_config(), limit)
-        self._obstacle = _obstacle_to_kernels(device, self.dtype)
-        if quantize and self._obstacle:
-            raise InputError(f"cannot quantize {self.label}: {self._obstacle}")
+        self.obstacle = _obstacle_to_kernels(device, self.dtype)
+        if quantize and self.obstacle:
+            raise InputError(f"cannot quantize {self.label}: {self.obstacle}")
         with self._explaining(f"unsupported architecture {config.model_type} in"):
-            self.backend = "torch" if self._obstacle else "lean" if is_lean(config) else "general"
+            self.backend = "torch" if self.obstacle else "lean" if is_lean(config) else "general"
             weight_size = self._weight_size(config)  # the skeleton overwrites the config's dtype
             self._skeleton = skeleton = _skeleton(config, self.dtype)
             self.shapes: list[LayerShape] = rehearse(skeleton, context or 0)  # exact after `load`
@@ -85,7 +85,7 @@ class Checkpoint:
 
     @property
     def can_quantize(self) -> bool:
-        return self._obstacle is None
+        return self.obstacle is None
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -102,8 +102,8 @@ class Checkpoint:
                 lean = LeanNetwork(self._skeleton, self._files.fetch_weights(), self._quantize)
             self.shapes, self.weight_bytes = lean.shapes, lean.weight_bytes
             return lean
-        if isinstance(self._obstacle, UnavailableError):
-            message = f"{self.label} runs on torch's slower kernels: {self._obstacle}"
+        if isinstance(self.obstacle, UnavailableError):
+            message = f"{self.label} runs on torch's slower kernels: {self.obstacle}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         model = self._load_with_transformers()
         with self._explaining(f"unsupported architecture {model.config.model_type} in"):

@@ -1,13 +1,11 @@
 """How large a cache the device has room for."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from engine.errors import InputError
-from engine.modeling.checkpoint import Checkpoint
 
 # Of what the weights leave. The rest is for activations and logits, and on a CPU, other programs.
 _DEFAULT_SHARE = {"cpu": 0.25, "cuda": 0.7}
@@ -26,14 +24,13 @@ def device_memory(device: torch.device) -> int:
 def cache_tokens(
     requested: int | None,
     useful: int,
-    checkpoints: Sequence[Checkpoint],
+    weights: int,
+    per_token: int,
     device: torch.device,
     memory: int,
 ) -> int:
     """`requested` if it fits beside the weights; if unset, as much of `useful` as fits well."""
-    weights = sum(each.weight_bytes for each in checkpoints)
-    per_token = max(1, sum(each.cache_bytes_per_token for each in checkpoints))
-    room = (memory - weights) // per_token
+    room = (memory - weights) // max(1, per_token)
     default = min(useful, int(room * _DEFAULT_SHARE[device.type]))
     if default < 1:
         raise InputError(

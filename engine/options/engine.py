@@ -16,6 +16,9 @@ class EngineOptions(Options):
         Choice("auto", "float32", "float16", "bfloat16"),
         "the arithmetic; auto is float32 on a CPU and the checkpoint's on a GPU",
     )
+    quantize: str = option(
+        "none", Choice("none", "int8"), "int8 rounds the model to 8 bits, which changes its text"
+    )
     device: str = option("auto", Device(), "where to run; auto takes a GPU if there is one")
     sampler: str = option(
         "auto",
@@ -34,10 +37,15 @@ class EngineOptions(Options):
         None,
         Text("DRAFT"),
         "what drafts tokens: a smaller model with the same tokenizer, ngram (copies from the "
-        "text so far) or none",
+        "text so far), self (the model in 8 bits) or none",
     )
     draft_tokens: int | str = option(
         "auto", AutoOr(Integer(0)), "tokens to draft in each step; auto drafts as many as pay"
+    )
+    draft_quantize: str = option(
+        "auto",
+        Choice("auto", "none", "int8"),
+        "as quantize, for the draft; auto is int8 on a CPU with float32 arithmetic",
     )
     verify: str = option(
         "exact",

@@ -29,11 +29,12 @@ class DraftModel:
         return min(lacking, self._pool.held_tokens)  # a shared block is read once
 
     def propose(self, batch: list[Work], running: RunningBatch, readback: Readback) -> Proposal:
-        lengths = [max(0, min(work.lookahead, self._context + 1 - work.end)) for work in batch]
+        lengths = [
+            0 if self.match(work) is None else min(work.lookahead, self._context + 1 - work.end)
+            for work in batch
+        ]
         proposal = Proposal(lengths, self._runner.device)
-        drafting = [work for work, length in zip(batch, lengths, strict=True) if length]
-        while feeds := self._lacking_blocks(drafting):
-            self._runner.forward(feeds)
+        self._catch_up([work for work, length in zip(batch, lengths, strict=True) if length])
         for count in range(max(lengths, default=0)):
             places = [place for place, length in enumerate(lengths) if count < length]
             feeds = [self._feed(batch[place], proposal, place, count) for place in places]
@@ -42,6 +43,10 @@ class DraftModel:
             running.write_drafted(rows, draws.safe_ids)
             proposal.extend(places, draws)
         return proposal
+
+    def _catch_up(self, batch: list[Work]) -> None:
+        while feeds := self._lacking_blocks(batch):
+            self._runner.forward(feeds)
 
     def _lacking_blocks(self, batch: list[Work]) -> list[Feed]:
         """The next chunk of prompts, and of what came while nothing was drafted.

@@ -39,7 +39,8 @@ class Proposal:
     def extend(self, places: list[int], draws: Draws) -> None:
         """Adds a token to these sequences, which all have equally many."""
         column = len(self._sources.get(places[0], ()))
-        self.token_ids[as_longs(places, self._device), column] = draws.safe_ids
+        rows = slice(None) if len(places) == len(self.lengths) else as_longs(places, self._device)
+        self.token_ids[rows, column] = draws.safe_ids
         for row, place in enumerate(places):
             self._sources.setdefault(place, []).append((draws, row))
 

@@ -66,7 +66,7 @@ def test_16_bit_arithmetic_stays_near_float32(plain, target, dtype):
             for at in llm.generate("Once upon", params)[0].prompt_logprobs[1:]
             for e in at.values()
         ]
-        for llm in (plain, tiny.load(target, draft=target, draft_tokens=4, dtype=dtype))
+        for llm in (plain, tiny.with_perfect_draft(target, draft_tokens=4, dtype=dtype))
     ]
     assert scores[0] != scores[1]
     assert scores[0] == pytest.approx(scores[1], abs=0.3)

@@ -15,7 +15,7 @@ FORTY = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
 
 @pytest.fixture(scope="module")
 def perfect(target):
-    return tiny.load(target, draft_tokens=4, draft=target)
+    return tiny.with_perfect_draft(target, draft_tokens=4)
 
 
 def assert_as_plain(llm, plain, params=FORTY, prompts=PROMPTS):
@@ -100,7 +100,7 @@ def test_a_rejected_token_with_a_nan_embedding_spoils_nothing(tmp_path):
 
 
 def test_a_perfect_draft_is_always_accepted_while_the_length_changes(plain, target):
-    llm = tiny.load(target, draft=target, draft_tokens=3)
+    llm = tiny.with_perfect_draft(target, draft_tokens=3)
     loop, lengths = llm._engine.loop, itertools.cycle([0, 3, 3])
     tiny.after_each_pass(llm, lambda _: setattr(loop, "draft_tokens", next(lengths)))
     calls = tiny.embedded(llm)
@@ -110,7 +110,7 @@ def test_a_perfect_draft_is_always_accepted_while_the_length_changes(plain, targ
 
 
 def test_a_perfect_draft_is_always_accepted_after_preemption(plain, target):
-    llm = tiny.load(target, draft_tokens=4, draft=target, kv_cache_tokens=80)
+    llm = tiny.with_perfect_draft(target, draft_tokens=4, kv_cache_tokens=80)
     calls = tiny.embedded(llm)
     drafted, accepted = assert_as_plain(llm, plain)
     assert sum(map(len, calls)) > sum(len(prompt) + 39 for prompt in PROMPTS)
@@ -118,7 +118,7 @@ def test_a_perfect_draft_is_always_accepted_after_preemption(plain, target):
 
 
 def test_a_perfect_draft_catches_up_on_a_long_prompt_in_chunks(plain, target):
-    llm = tiny.load(target, draft_tokens=4, draft=target)
+    llm = tiny.with_perfect_draft(target, draft_tokens=4)
     calls = tiny.embedded(llm, "draft")
     drafted, accepted = assert_as_plain(llm, plain, prompts=[list(range(3, 203)) * 4])
     assert list(map(len, calls[:3])) == [512, 272, 16]
@@ -155,7 +155,7 @@ def test_drafting_stops_at_the_end_of_either_context(tmp_path):
     prompts = [[5] * length for length in (3, 22, 24, 25, 46)]
     for llm in (
         tiny.load(target, draft_tokens=4, draft=draft),
-        tiny.load(target, draft_tokens=4, draft=target),
+        tiny.with_perfect_draft(target, draft_tokens=4),
     ):
         assert assert_as_plain(llm, tiny.load(target), prompts=prompts)[0] > 0
 

@@ -1,0 +1,57 @@
+"""draft: self is the target in 8 bits, and works in the target's cache."""
+
+from dataclasses import replace
+
+import pytest
+
+from engine import SamplingParams
+from engine.options.engine import EngineOptions
+from engine.plan import Plan
+from tests import tiny
+
+PROMPT = list(range(5, 105))
+PARAMS = SamplingParams(seed=1, max_tokens=60, ignore_eos=True, logprobs=0)
+
+
+def test_it_never_reads_a_prompt_or_what_came_while_it_rested(target):
+    llm = tiny.load(target, draft="self", draft_tokens=3)
+    loop, drafts = llm._engine.loop, tiny.embedded(llm, "draft")
+    tiny.after_each_pass(llm, lambda _: setattr(loop, "draft_tokens", 3 - loop.draft_tokens))
+    llm.generate([PROMPT], PARAMS)
+    assert set(map(len, drafts)) == {1}
+    assert llm.stats.accepted_tokens > 0.7 * llm.stats.drafted_tokens
+
+
+def test_ctrl_c_after_a_draft_step_leaves_none_of_its_numbers_to_the_target(target, plain):
+    llm = tiny.load(target, draft="self", draft_tokens=7)
+    drafts = tiny.embedded(llm, "draft")
+
+    def interrupt(_):
+        if len(drafts) == 30:
+            raise KeyboardInterrupt
+
+    tiny.after_each_pass(llm, interrupt, "draft")
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([PROMPT], PARAMS)
+    longer = PROMPT + tiny.ids(plain.generate([PROMPT], PARAMS))[0]
+    one = replace(PARAMS, max_tokens=1)
+    assert llm.generate([longer], one) == plain.generate([longer], one)
+    assert llm.stats.reused_tokens > len(PROMPT)
+
+
+def test_it_takes_no_room_from_the_cache_but_that_of_its_weights(target, monkeypatch):
+    monkeypatch.setattr("engine.plan.device_memory", lambda _: 20_000_000)
+    alone, with_self, with_model = (
+        Plan(EngineOptions(model=target, device="cpu", draft=draft)).request_builder().cache_tokens
+        for draft in ("none", "self", target)
+    )
+    assert alone > with_self > 0.99 * alone > 1.9 * with_model
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"draft_quantize": "none"}])
+def test_a_copy_as_precise_as_the_model_is_the_model_and_warns(target, options):
+    with pytest.warns(RuntimeWarning, match="draft self cannot pay"):
+        llm = tiny.load(target, draft="self", draft_tokens=4, **options)
+    assert tiny.runner_of(llm, "draft").network is tiny.runner_of(llm).network
+    llm.generate([PROMPT], PARAMS)
+    assert 0 < llm.stats.accepted_tokens == llm.stats.drafted_tokens
