@@ -112,7 +112,7 @@ def _summary(stats: Stats, plan: Plan, start: float, seed: int) -> str:
         parts.append(f"quantize {plan.options.quantize}")
     if plan.candidate_window is not None:
         parts.append("verify candidates (lossy)")
-    parts += [f"seed {seed}", f"sampler {stats.sampler_backend}"]
+    parts += [f"seed {seed}", f"model {stats.model_backend}", f"sampler {stats.sampler_backend}"]
     if stats.illegal_ids:
         parts.append(f"{stats.illegal_ids} illegal ids stopped")
     return " | ".join(parts)

@@ -30,7 +30,7 @@ class Engine:
 
         self.requests = plan.request_builder()
         blocks = blocks_for(self.requests.cache_tokens)
-        self.stats = Stats(plan.backend)
+        self.stats = Stats(plan.backend, target.backend)
         gate = Gate(plan.backend, self.stats)
         pool = BlockPool(blocks, options.prefix_cache, plan.spare_blocks or blocks)
         runner = target.runner(networks[target], blocks)

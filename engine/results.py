@@ -40,6 +40,7 @@ class Stats:
     """Counts since loading."""
 
     sampler_backend: str
+    model_backend: str  # "lean", "general" or "torch": see docs/models.md
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
