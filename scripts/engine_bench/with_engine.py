@@ -3,18 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from engine import LLM, SamplingParams
 from engine.errors import InputError
 from engine_bench.job import TEMPERATURE, TOP_P, Answer, Generate, Job
 
 
 def load(model: str, threads: int, **options: Any) -> Generate:
-    import torch
-
-    from engine.options.engine import EngineOptions
-
-    if not hasattr(EngineOptions, "prefix_cache") and not options.get("prefix_cache"):
-        options.pop("prefix_cache", None)
     torch.set_num_threads(threads)
     llm = LLM(model, **{"device": "cpu"} | options)
 
