@@ -16,6 +16,7 @@ from engine.sampling.gate import Gate
 from engine.sequence import Sequence
 from engine.spec_decode.auto_length import LENGTHS, AutoLength
 from engine.spec_decode.draft_model import DraftModel
+from engine.spec_decode.early_stop import EarlyStop
 from engine.spec_decode.ngram import NgramDraft
 from engine.spec_decode.proposal import Proposer
 from engine.spec_decode.self_draft import SelfDraft
@@ -34,13 +35,15 @@ class Engine:
         gate = Gate(plan.backend, self.stats)
         pool = BlockPool(blocks, options.prefix_cache, plan.spare_blocks or blocks)
         runner = target.runner(networks[target], blocks)
+        is_free_to_read = plan.device.type == "cpu" and plan.backend != "cuda"
+        early_stop = EarlyStop() if draft and is_free_to_read else None
         proposer: Proposer | None = None
         if draft and options.draft == "self":
             drawer = drawer_for(replace(runner, network=networks[draft]), gate, target.vocab_size)
-            proposer = SelfDraft(drawer, draft.context, pool)
+            proposer = SelfDraft(drawer, draft.context, pool, early_stop)
         elif draft:
             drawer = drawer_for(draft.runner(networks[draft], blocks), gate, target.vocab_size)
-            proposer = DraftModel(drawer, draft.context, pool)
+            proposer = DraftModel(drawer, draft.context, pool, early_stop)
         elif options.draft == "ngram":
             proposer = NgramDraft(target.vocab_size, plan.device)
         drawer = drawer_for(runner, gate, target.vocab_size)
@@ -50,7 +53,8 @@ class Engine:
         most = LENGTHS[-1] if options.draft_tokens == "auto" else int(options.draft_tokens)
         auto = None
         if proposer and options.draft_tokens == "auto":
-            auto = AutoLength(proposer, draft.weight_bytes / target.weight_bytes if draft else 0)
+            share = draft.weight_bytes / target.weight_bytes if draft else 0
+            auto = AutoLength(proposer, share, early_stop)
         self.loop = StepLoop(
             decoder, pool, options.max_batch_size, most if proposer else 0, auto, self.stats
         )

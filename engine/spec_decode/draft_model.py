@@ -11,16 +11,21 @@ from engine.running_batch import RunningBatch
 from engine.sampling.gate import first_illegal
 from engine.sampling.readback import Readback
 from engine.scheduler import STEP_TOKENS, Work
+from engine.spec_decode.early_stop import EarlyStop
 from engine.spec_decode.proposal import Proposal
 
 
 class DraftModel:
-    def __init__(self, drawer: Drawer, context: int, pool: BlockPool) -> None:
-        self._drawer, self._runner = drawer, drawer.runner
-        self._context, self._pool = context, pool
+    guesses: tuple[float, ...] = (0.75,)
 
-    def match(self, work: Work) -> int | None:
-        return 0 if work.end <= self._context else None
+    def __init__(
+        self, drawer: Drawer, context: int, pool: BlockPool, early_stop: EarlyStop | None
+    ) -> None:
+        self._drawer, self._runner = drawer, drawer.runner
+        self._context, self._pool, self._early_stop = context, pool, early_stop
+
+    def match(self, work: Work) -> int:
+        return int(work.end <= self._context)
 
     def lag(self, batch: list[Work]) -> int:
         for work in batch:
@@ -30,7 +35,7 @@ class DraftModel:
 
     def propose(self, batch: list[Work], running: RunningBatch, readback: Readback) -> Proposal:
         lengths = [
-            0 if self.match(work) is None else min(work.lookahead, self._context + 1 - work.end)
+            min(work.lookahead, self._context + 1 - work.end) if self.match(work) else 0
             for work in batch
         ]
         proposal = Proposal(lengths, self._runner.device)
@@ -39,9 +44,12 @@ class DraftModel:
             places = [place for place, length in enumerate(lengths) if count < length]
             feeds = [self._feed(batch[place], proposal, place, count) for place in places]
             rows = running.rows([(place, count) for place in places])
-            _, draws = self._drawer.draw(feeds, rows, readback)
+            logits, draws = self._drawer.draw(feeds, rows, readback)
             running.write_drafted(rows, draws.safe_ids)
             proposal.extend(places, draws)
+            if self._early_stop and self._early_stop.ends_draft(logits, draws.safe_ids):
+                proposal.lengths = [count + 1]
+                break
         return proposal
 
     def _catch_up(self, batch: list[Work]) -> None:

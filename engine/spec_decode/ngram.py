@@ -43,12 +43,14 @@ class NgramIndex:
 
 
 class NgramDraft:
+    guesses: tuple[float, ...] = (0.25, 0.45, 0.65, 0.8, 0.9)
+
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         self._vocab_size, self._device = vocab_size, device
         self._indexes: WeakKeyDictionary[object, NgramIndex] = WeakKeyDictionary()
 
-    def match(self, work: Work) -> int | None:
-        return self._index(work).match()[0] or None
+    def match(self, work: Work) -> int:
+        return self._index(work).match()[0]
 
     def lag(self, batch: list[Work]) -> int:
         return 0

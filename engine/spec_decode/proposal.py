@@ -61,10 +61,12 @@ class Proposal:
 class Proposer(Protocol):
     """A kind of draft. It sees only work that draws."""
 
-    def match(self, work: Work) -> int | None:
+    guesses: tuple[float, ...]  # of its acceptance, until that is measured: see `Acceptance`
+
+    def match(self, work: Work) -> int:
         """How many of the last tokens recur where its draft is copied from.
 
-        0 if the draft is not a copy, and None if there is no draft for this sequence now.
+        1 if the draft is not a copy, and 0 if there is no draft for this sequence now.
         """
 
     def lag(self, batch: list[Work]) -> int:

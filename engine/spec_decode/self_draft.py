@@ -9,8 +9,10 @@ from engine.spec_decode.draft_model import DraftModel
 
 
 class SelfDraft(DraftModel):
-    def match(self, work: Work) -> int | None:
-        return 0 if work.sequence.generated else None
+    guesses: tuple[float, ...] = (0.95,)
+
+    def match(self, work: Work) -> int:
+        return int(work.sequence.generated > 0)
 
     def lag(self, batch: list[Work]) -> int:
         return 0
