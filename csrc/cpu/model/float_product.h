@@ -5,18 +5,17 @@
 
 namespace tokenrace::model {
 
-// The weights to fetch while a product runs: it moves on by `stride` for each line that it reads.
+// The weights to fetch while a product runs: `distance` bytes past each part that it reads.
 struct Lookahead {
-  uintptr_t address;
-  int64_t stride;
+  int64_t distance, loss;  // the distance shrinks by `loss` with each slice
 
-  template <int kBytes>
-  TOKENRACE_INLINE void advance() {
-    for (int line = 0; line < divide_up(kBytes, kLineBytes); ++line) {
-      prefetch(address);
-      address += kBytes < kLineBytes ? stride * kBytes / kLineBytes : stride;
+  template <class Part>
+  TOKENRACE_INLINE void fetch(const Part& part) const {
+    for (size_t offset = 0; offset < sizeof part; offset += kLineBytes) {
+      prefetch(reinterpret_cast<uintptr_t>(&part) + distance + offset);
     }
   }
+  void advance() { distance -= loss; }
 };
 
 template <class Element>
@@ -35,14 +34,16 @@ struct FloatProduct {
 
   // Each output is one chain of multiply-adds in the order of its inputs, for any kRows.
   template <int kRows>
-  static void multiply(const Slice* slice, int64_t slices, const Inputs* inputs, Lookahead ahead,
+  static void multiply(Slice slice, int64_t slices, const Inputs* inputs, Lookahead ahead,
                        Floats (*results)[2]) {
     Floats sums[kRows][2] = {};
-    for (const Slice* end = slice + slices; slice < end; ++slice, inputs += kRows) {
+    for (; slices > 0; --slices, slice.advance(), ahead.advance(), inputs += kRows) {
+      auto parts = slice.parts;
 #pragma GCC unroll 2
       for (int k = 0; k < Slice::kInputs; ++k) {
-        ahead.advance<sizeof(Line<Element>)>();
-        const Floats low = slice->lines[k].vector(0), high = slice->lines[k].vector(1);
+        const Line<Element>& line = parts.take();
+        ahead.fetch(line);
+        const Floats low = line.vector(0), high = line.vector(1);
         TOKENRACE_UNROLL
         for (int row = 0; row < kRows; ++row) {
           const Floats x = splat(inputs[row].x[k]);

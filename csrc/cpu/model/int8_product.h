@@ -35,19 +35,21 @@ struct Int8Product {
   };
 
   template <int kRows>
-  static void multiply(const Slice* slice, int64_t slices, const Inputs* inputs, Lookahead ahead,
+  static void multiply(Slice slice, int64_t slices, const Inputs* inputs, Lookahead ahead,
                        Floats (*results)[2]) {
     Floats sums[kRows][2] = {};
-    for (const Slice* end = slice + slices; slice < end; ++slice, inputs += kRows) {
+    for (; slices > 0; --slices, slice.advance(), ahead.advance(), inputs += kRows) {
       Ints dots[kRows][2];
       TOKENRACE_UNROLL
       for (int row = 0; row < kRows; ++row)
         dots[row][0] = dots[row][1] = Ints{} + inputs[row].start;
-#pragma GCC unroll 2
-      for (int quad = 0; quad < Slice::kInputs / 4; ++quad) {
-        ahead.advance<sizeof slice->quads[0]>();
-        const Dot low(load_as<Ints>(slice->quads[quad][0]));
-        const Dot high(load_as<Ints>(slice->quads[quad][kLanes]));
+      auto parts = slice.parts;
+      TOKENRACE_UNROLL
+      for (int quad = 0; quad < kPlanes; ++quad) {
+        const Slice::Part& part = parts.take();
+        ahead.fetch(part);
+        const Dot low(load_as<Ints>(part[0]));
+        const Dot high(load_as<Ints>(part[kLanes]));
         TOKENRACE_UNROLL
         for (int row = 0; row < kRows; ++row) {
           const Ints x = Ints{} + load_as<int32_t>(inputs[row].x + 4 * quad);
@@ -55,11 +57,11 @@ struct Int8Product {
           dots[row][1] = high.add_to(dots[row][1], x);
         }
       }
-      ahead.advance<sizeof slice->steps>();
+      ahead.fetch(*slice.steps);
       TOKENRACE_UNROLL
       for (int i = 0; i < 2 * kRows; ++i) {
         const int row = i / 2, half = i % 2;
-        const Floats step = slice->steps.vector(half) * inputs[row].step;
+        const Floats step = slice.steps->vector(half) * inputs[row].step;
         const Floats dot = __builtin_convertvector(dots[row][half], Floats);
         sums[row][half] = multiply_add(dot, step, sums[row][half]);
       }

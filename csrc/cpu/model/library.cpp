@@ -72,7 +72,7 @@ TOKENRACE_EXPORT int32_t tokenrace_model_layout() {
 
 TOKENRACE_EXPORT int64_t tokenrace_matrix_bytes(const Matrix* matrix) {
   int64_t bytes = 0;
-  with_panels(*matrix, [&](const auto& panels) { bytes = panels.count * panels.bytes_each; });
+  with_panels(*matrix, [&](const auto& panels) { bytes = panels.bytes(); });
   return bytes;
 }
 

@@ -30,7 +30,7 @@ class Linear {
       const int64_t count = std::min(at_once, tiles - first);
       for (int64_t panel = own.first; panel < own.end; ++panel) {
         for (int64_t i = 0; i < count; ++i) {
-          multiply((first + i) * height_, panel, lookahead(panel, i, count));
+          multiply((first + i) * height_, panel, lookahead(i, count));
         }
       }
     }
@@ -38,7 +38,7 @@ class Linear {
 
  private:
   static constexpr int64_t kCachedInputBytes = kLanes == 16 ? 512 << 10 : 256 << 10;
-  static constexpr int64_t kLeadBytes = 4096;
+  static constexpr int64_t kLeadBytes = 512;
 
   // A tile's inputs lie slice by slice, in the order in which the product reads them.
   void lay_out(int64_t row) const {
@@ -58,21 +58,22 @@ class Linear {
 
   // One tile fetches just ahead of itself. Several fetch a part of the next panel each, so that
   // memory is busy all the time.
-  Lookahead lookahead(int64_t panel, int64_t tile, int64_t tiles) const {
-    const auto start = reinterpret_cast<uintptr_t>(panels_.slices(panel));
-    if (tiles == 1) return {start + kLeadBytes, kLineBytes};
-    return {start + panels_.bytes_each + panels_.bytes_each * tile / tiles,
-            divide_up(kLineBytes, tiles)};
+  Lookahead lookahead(int64_t tile, int64_t tiles) const {
+    if (tiles == 1) return {kLeadBytes, 0};
+    constexpr int64_t kPart = Panels<Slice>::kPartBytes;
+    const int64_t panel = panels_.slices_each * kPart;
+    return {panel + panel * tile / tiles, kPart - divide_up(kPart, tiles)};
   }
 
   void multiply(int64_t top, int64_t panel, Lookahead ahead) const {
     const int64_t height = std::min(height_, rows_ - top);
+    const Line<float>& biases = panels_.biases(panel);
+    Lookahead{0, 0}.fetch(biases);
     Floats sums[Product::kMostRows][2];
     with_constant<Product::kMostRows>(height, [&](auto rows) {
-      Product::template multiply<rows()>(panels_.slices(panel), panels_.slices_each,
+      Product::template multiply<rows()>(panels_.slice(panel, 0), panels_.slices_each,
                                          inputs_ + top * panels_.slices_each, ahead, sums);
     });
-    const Line<float>& biases = panels_.biases(panel);
     const int64_t column = panel * panels_.outputs_each;
     for (int64_t i = 0; i < height; ++i) {
       const Floats low = sums[i][0] + biases.vector(0), high = sums[i][1] + biases.vector(1);

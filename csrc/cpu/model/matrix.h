@@ -1,6 +1,6 @@
-// How weights lie in memory. A panel holds two vectors of outputs: their biases, and then their
-// weights, a slice of inputs at a time. So a product reads memory in order, and never adds across
-// lanes. All padding is zero.
+// How weights lie in memory. A panel is two vectors of outputs, so a product never adds across
+// lanes. It takes its inputs a slice at a time. Each slice has 16 parts, and part i of one slice
+// after another lies in plane i: a core reads 16 streams far faster than one. All padding is zero.
 #pragma once
 
 #include <cmath>
@@ -11,6 +11,7 @@
 namespace tokenrace::model {
 
 constexpr int kPanelWidth = 2 * kLanes;
+constexpr int kPlanes = 16;
 
 inline float to_float(float x) { return x; }
 inline float to_float(Bfloat16 x) {
@@ -43,15 +44,35 @@ struct Line {
   void set(int lane, Element x) { elements[place(lane)] = x; }
 };
 
+template <class Part>
+struct Parts {
+  char* first;
+  int64_t plane_bytes;
+
+  Part& operator[](int plane) const {
+    return *reinterpret_cast<Part*>(first + plane * plane_bytes);
+  }
+
+  // The first part, after which the next is first.
+  TOKENRACE_INLINE const Part& take() {
+    asm("" : "+r"(first));  // or the compiler keeps an offset for each plane, on the stack
+    return *reinterpret_cast<const Part*>(std::exchange(first, first + plane_bytes));
+  }
+};
+
 // Weights as the checkpoint has them.
 template <class Element>
 struct FloatSlice {
-  static constexpr int kInputs = 16;
-  Line<Element> lines[kInputs];
+  using Part = Line<Element>;
+  static constexpr int kInputs = kPlanes, kStepBytes = 0;
+  Parts<Part> parts;
 
-  float get(int lane, int input) const { return lines[input].get(lane); }
-  void set(int lane, const Element* weights) {
-    for (int input = 0; input < kInputs; ++input) lines[input].set(lane, weights[input]);
+  FloatSlice(Parts<Part> parts, char*) : parts(parts) {}
+  void advance() { parts.first += sizeof(Part); }
+
+  float get(int lane, int input) const { return parts[input].get(lane); }
+  void set(int lane, const Element* weights) const {
+    for (int input = 0; input < kInputs; ++input) parts[input].set(lane, weights[input]);
   }
 };
 
@@ -76,46 +97,61 @@ using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
 
 // Each output's weights as multiples of a step of its own, from -127 to 127.
 struct Int8Slice {
-  static constexpr int kInputs = 64;
+  using Part = uint8_t[kPanelWidth][4];
+  static constexpr int kInputs = 4 * kPlanes, kStepBytes = sizeof(Line<Bfloat16>);
   static constexpr int kZero = 128;  // the processor multiplies unsigned bytes by signed ones
-  uint8_t quads[kInputs / 4][kPanelWidth][4];
-  Line<Bfloat16> steps;
+  Parts<Part> parts;
+  Line<Bfloat16>* steps;
+
+  Int8Slice(Parts<Part> parts, char* steps)
+      : parts(parts), steps(reinterpret_cast<Line<Bfloat16>*>(steps)) {}
+  void advance() { parts.first += sizeof(Part), ++steps; }
 
   float get(int lane, int input) const {
-    return (quads[input / 4][lane][input % 4] - kZero) * steps.get(lane);
+    return (parts[input / 4][lane][input % 4] - kZero) * steps->get(lane);
   }
   template <class Element>
-  void set(int lane, const Element* weights) {
+  void set(int lane, const Element* weights) const {
     Floats x[kInputs / kLanes];
     for (int i = 0; i < kInputs / kLanes; ++i) x[i] = load(weights + i * kLanes);
     const float least = reach_of(x) / 127;
-    steps.set(lane, Bfloat16((load_as<uint32_t>(&least) + 0xFFFF) >> 16));  // rounded up
+    steps->set(lane, Bfloat16((load_as<uint32_t>(&least) + 0xFFFF) >> 16));  // rounded up
+    const float step = steps->get(lane);
     for (int i = 0; i < kInputs / kLanes; ++i) {
-      const auto bytes =
-          __builtin_convertvector(steps_of(x[i], steps.get(lane)) - kZero, LaneBytes);
+      const auto bytes = __builtin_convertvector(steps_of(x[i], step) - kZero, LaneBytes);
       for (int quad = 0; quad < kLanes / 4; ++quad) {
-        std::memcpy(quads[i * kLanes / 4 + quad][lane], (const char*)&bytes + 4 * quad, 4);
+        std::memcpy(parts[i * kLanes / 4 + quad][lane], (const char*)&bytes + 4 * quad, 4);
       }
     }
   }
 };
 
+// A matrix's memory holds its planes, then its biases, and then any steps.
 template <class Slice>
 struct Panels {
+  static constexpr int64_t kPartBytes = sizeof(typename Slice::Part);
+
   explicit Panels(const Matrix& matrix)
       : matrix(matrix),
         outputs_each(matrix.is_gated ? kLanes : kPanelWidth),
         count(divide_up(matrix.outputs, outputs_each)),
         slices_each(divide_up(matrix.inputs, Slice::kInputs)),
-        bytes_each(sizeof(Line<float>) + slices_each * sizeof(Slice)) {}
+        // An odd multiple of 256, so that the planes fall in different sets of the caches.
+        plane_bytes((divide_up(count * slices_each * kPartBytes, 256) | 1) * 256),
+        steps_start(kPlanes * plane_bytes + count * sizeof(Line<float>)) {}
 
   const Matrix& matrix;
-  const int64_t outputs_each, count, slices_each, bytes_each;
+  const int64_t outputs_each, count, slices_each, plane_bytes, steps_start;
 
+  int64_t bytes() const { return steps_start + count * slices_each * Slice::kStepBytes; }
   Line<float>& biases(int64_t panel) const {
-    return *reinterpret_cast<Line<float>*>(matrix.panels + panel * bytes_each);
+    return reinterpret_cast<Line<float>*>(matrix.panels + kPlanes * plane_bytes)[panel];
   }
-  Slice* slices(int64_t panel) const { return reinterpret_cast<Slice*>(&biases(panel) + 1); }
+  Slice slice(int64_t panel, int64_t number) const {
+    const int64_t before = panel * slices_each + number;
+    return {{matrix.panels + before * kPartBytes, plane_bytes},
+            matrix.panels + steps_start + before * Slice::kStepBytes};
+  }
 
   // Where a row of the checkpoint lies. A gate and its value take one lane of either vector.
   int64_t panel_of(int64_t row) const { return row % matrix.outputs / outputs_each; }

@@ -27,7 +27,7 @@ void pack_rows(const Panels<Slice>& panels, const Source& source, Range rows) {
           }
           from = gathered;
         }
-        panels.slices(panel)[slice].set(lane + i, from);
+        panels.slice(panel, slice).set(lane + i, from);
       }
     }
     for (int64_t i = 0; source.bias && i < count; ++i) {

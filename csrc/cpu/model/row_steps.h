@@ -10,11 +10,12 @@ inline void embed(const Step& step, const Pass& pass, int64_t row) {
   const int64_t id = (step.by_position ? pass.positions : pass.token_ids)[row];
   float* out = pass.at(step.out, row);
   with_panels(step.matrix, [&](const auto& panels) {
-    const auto* slices = panels.slices(panels.panel_of(id));
+    auto slice = panels.slice(panels.panel_of(id), 0);
     const int lane = panels.lane_of(id);
-    for (int64_t k = 0; k < step.out.width; ++k) {
-      const float x = slices[k / slices->kInputs].get(lane, k % slices->kInputs);
-      out[k] = step.adds ? out[k] + x : x;
+    for (int64_t first = 0; first < step.out.width; first += slice.kInputs, slice.advance()) {
+      for (int k = 0; k < std::min<int64_t>(slice.kInputs, step.out.width - first); ++k) {
+        out[first + k] = step.adds ? out[first + k] + slice.get(lane, k) : slice.get(lane, k);
+      }
     }
   });
 }
