@@ -18,7 +18,7 @@ def suite(plan: Plan) -> list[Verdict]:
     model = plan.small
     windows = spread_windows(plan.text, plan.text_tokens)
     scored = sum(len(window) - 1 for window in windows)
-    caption = f"{model.name}: {scored:,} tokens, in {len(windows)} windows spread over the text."
+    caption = f"{model.name}: {scored:,} tokens, in windows spread over the text."
     table.begin(caption, "contender", "perplexity")
     figures = {}
     for name in ("ours", "ours-int8"):

@@ -53,8 +53,8 @@ def describe_copy(text: str) -> str:
 
 
 def batch(plan: Plan) -> list[Verdict]:
-    rounds = dict.fromkeys(["ours-self", "ours", F32, "ours-int8", Q8_0], 3)
-    rounds |= dict.fromkeys([BF16, FLOAT32, BFLOAT16], 1)
+    rounds = dict.fromkeys(["ours-self", "ours", F32, "ours-int8", BF16, Q8_0], 3)
+    rounds |= dict.fromkeys([FLOAT32, BFLOAT16], 1)
     rows = plan.batch_size or BATCH_SIZE
     job = partial(workloads.batch, plan.small, rows=rows, new_tokens=_new(plan))
     targets = [
