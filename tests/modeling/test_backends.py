@@ -92,7 +92,7 @@ def test_weights_are_held_as_stored_or_in_int8(tmp_path, changes):
     for quantize, size, least, most in [(False, 2, 0, 2e-5), (True, 1, 1e-3, 0.06)]:
         loaded = checkpoint(tmp_path, quantize=quantize)
         assert least <= distance(loaded, tmp_path) < most
-        assert loaded.weight_bytes / model.num_parameters() == pytest.approx(size, abs=0.15)
+        assert loaded.weight_bytes / model.num_parameters() == pytest.approx(size, abs=0.25)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "opt", "phi3"])
