@@ -37,7 +37,7 @@ def ngram(plan: Plan) -> list[Verdict]:
     records = _run(plan, plan.large, {"ours": 2, "ours-ngram": 2}, lambda _: job)
     if laps := [lap for record in records.values() for lap in record.laps]:
         text = plan.large.tokenizer.decode(laps[0].answer.token_ids[0])
-        print(f"\nThe model {describe_copy(text)}.")
+        print(f"\nThe reply {describe_copy(workloads.renamed_start() + text)}.")
     return _judge("a file repeated", [Target("ours-ngram", 2, ["ours"])], records)
 
 
@@ -47,7 +47,7 @@ def describe_copy(text: str) -> str:
     right = sum(block.size for block in matcher.get_matching_blocks())
     new, old = workloads.NEW_NAME, workloads.OLD_NAME
     return (
-        f"wrote {right} of the renamed file's {len(wanted)} lines of code exactly, "
+        f"has {right} of the renamed file's {len(wanted)} lines of code exactly, "
         f"with `{new}` {text.count(new)} times and `{old}` {text.count(old)} times"
     )
 

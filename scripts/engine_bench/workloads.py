@@ -46,14 +46,20 @@ def renamed_program() -> str:
     return PROGRAM.read_text().replace(OLD_NAME, NEW_NAME)
 
 
+def renamed_start() -> str:
+    """The reply is begun up to the first new name. Left alone, a small model renames nothing."""
+    return renamed_program().partition(NEW_NAME)[0] + NEW_NAME
+
+
 def copying(model: Model, new_tokens: int | None) -> Job:
-    """By default, as many tokens as the renamed file has."""
+    """By default, as many tokens as the rest of the renamed file has."""
     question = (
         f"```python\n{PROGRAM.read_text()}```\n\n"
         f"Repeat this whole file, with the variable `{OLD_NAME}` renamed to `{NEW_NAME}`."
     )
-    prompt = model.ask(question, reply_start="```python\n")
-    return Job([prompt], new_tokens or len(model.encode(renamed_program())), seed=0, greedy=True)
+    prompt = model.ask(question, reply_start=f"```python\n{renamed_start()}")
+    rest = model.encode(renamed_program().removeprefix(renamed_start()))
+    return Job([prompt], new_tokens or len(rest), seed=0, greedy=True)
 
 
 def _excerpts(model: Model, seed: int, count: int, length: int) -> list[list[int]]:
