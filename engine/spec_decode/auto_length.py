@@ -24,6 +24,7 @@ LEAST_GAIN = 1.02  # of a longer draft over a shorter, which risks less
 MOST_TOKEN_COST = 1 / 8  # in plain steps: a short prompt's time overstates it
 HORIZON = 256  # a text may stop long before max_tokens, so an outlay must pay within these
 FIRST_PERIOD, LAST_PERIOD = 128, 4096  # in steps
+TRIALS = SAMPLES + 1  # steps: in the first, the draft catches up
 RETRY_SHARE = 0.04  # of a period's time, at most
 
 
@@ -91,10 +92,10 @@ class AutoLength:
         if self._early_stop and self._early_stop.doubts:
             batch = [batch[0]._replace(lookahead=len(self._early_stop.doubts))]
         depth = sum(work.lookahead for work in batch) / len(batch)
+        period = self._periods[size_class(len(batch))]
+        period.trials -= bool(depth and period.trials)
         if step.is_timed:
-            period = self._periods[size_class(len(batch))]
             period.costs.record(depth, seconds)
-            period.trials -= bool(depth and period.trials)
         for work, match in zip(batch, step.matches, strict=True):
             if match and work.lookahead:
                 accepted = work.sequence.cached - work.end
@@ -117,7 +118,7 @@ class AutoLength:
         outlay = lag * draft_token_cost
 
         period.steps += 1
-        if period.steps >= period.length and self._renew(size, outlay + SAMPLES * guess):
+        if period.steps >= period.length and self._renew(size, outlay + TRIALS * guess):
             return _Choice({})
         to_come = sum(min(work.sequence.room, HORIZON) for work in offers)
         choice = self._best(matches, period.costs, guess, outlay / to_come)
@@ -132,7 +133,7 @@ class AutoLength:
         if 2 * old.drafting_steps > old.steps:
             new = _Period()
         elif trial_cost <= RETRY_SHARE * old.steps:
-            new = _Period(min(2 * old.steps, LAST_PERIOD), trials=SAMPLES)
+            new = _Period(min(2 * old.steps, LAST_PERIOD), trials=TRIALS)
         else:
             return False
         self._periods[size_class(size)] = new
