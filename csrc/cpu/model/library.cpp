@@ -87,7 +87,13 @@ TOKENRACE_EXPORT int32_t tokenrace_run(const Step* steps, int32_t count, const P
   const Scratch scratch(steps, count, *pass, threads);
   if (!scratch.inputs) return false;
   run_team(threads, [&](Worker& worker) {
-    for (const Step* step = steps; step < steps + count; ++step) {
+    const Step *const end = steps + count, *next_linear = nullptr;
+    for (const Step* step = steps; step < end; ++step) {
+      if (!next_linear || next_linear < step) {
+        next_linear =
+            std::find_if(step, end, [](const Step& each) { return each.kind == kLinear; });
+        if (next_linear < end) worker.upcoming = first_weights(next_linear->matrix, worker);
+      }
       if (pass->rows(*step) > 0) run(*step, *pass, scratch, worker);
     }
   });

@@ -23,17 +23,13 @@ class Linear {
 
   void run(Worker& worker) const {
     worker.for_own_rows(rows_, [&](int64_t row) { lay_out(row); });
-    worker.wait_for_all();
-    const Range own = worker.share(panels_.count);
     const int64_t tiles = divide_up(rows_, height_), at_once = tiles_at_once(tiles);
-    for (int64_t first = 0; first < tiles; first += at_once) {
-      const int64_t count = std::min(at_once, tiles - first);
-      for (int64_t panel = own.first; panel < own.end; ++panel) {
-        for (int64_t i = 0; i < count; ++i) {
-          multiply((first + i) * height_, panel, lookahead(i, count));
-        }
+    worker.share_out(divide_up(tiles, at_once), panels_.count, [&](int64_t round, int64_t panel) {
+      const int64_t first = round * at_once, count = std::min(at_once, tiles - first);
+      for (int64_t i = 0; i < count; ++i) {
+        multiply((first + i) * height_, panel, lookahead(i, count));
       }
-    }
+    });
   }
 
  private:
@@ -107,6 +103,19 @@ class Linear {
 // Enough for either product.
 inline int64_t linear_scratch_bytes(const Step& step, const Pass& pass) {
   return pass.rows(step) * (step.in.width + Int8Slice::kInputs) * sizeof(float);
+}
+
+// The start of a thread's share of the weights: no more than its second-level cache holds well.
+inline Streams first_weights(const Matrix& matrix, const Worker& worker) {
+  constexpr int64_t kBytes = 128 << 10;
+  Streams streams;
+  with_panels(matrix, [&](const auto& panels) {
+    const Range own = worker.share(panels.count);
+    const auto first = reinterpret_cast<uintptr_t>(panels.slice(own.first, 0).parts.first);
+    const int64_t bytes = (own.end - own.first) * panels.slices_each * panels.kPartBytes;
+    streams = {first, first + std::min(bytes, kBytes / kPlanes), panels.plane_bytes, kPlanes};
+  });
+  return streams;
 }
 
 inline void linear(const Step& step, const Pass& pass, void* scratch, Worker& worker) {
