@@ -45,6 +45,8 @@ def pack_linear_layers(model: Model, quantize: bool, trial: Callable[[], Tensor]
     arena = Arena()
     for name in sorted(called):
         model.set_submodule(name, PackedLinear(model.get_submodule(name), quantize, arena))
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()  # one view of the file would keep all of it resident
     if (before.isfinite() & trial().isnan()).any():
         raise InputError("it both calls a linear layer and reads its weights")
     return arena.used

@@ -119,7 +119,10 @@ class Attention {
       TOKENRACE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const float* from = keys[v] + i * kBlockTokens;
-        if (v * kLanes % kBlockTokens == 0) prefetch(reinterpret_cast<uintptr_t>(from) - to_values);
+        if (v * kLanes % kBlockTokens == 0) {  // the next keys, and the values that `mix` reads
+          prefetch_near(reinterpret_cast<uintptr_t>(from) + 8 * kLineBytes);
+          prefetch_near(reinterpret_cast<uintptr_t>(from) - to_values);
+        }
         const Floats key = load(from);
         TOKENRACE_UNROLL
         for (int q = 0; q < kCount; ++q) {

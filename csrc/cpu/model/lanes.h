@@ -40,6 +40,10 @@ TOKENRACE_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+TOKENRACE_INLINE void prefetch_near(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
 // Calls visit with `count`, from 1 to kMost, as a constant. Sums can then stay in registers.
 template <int kMost, class Visit>
 TOKENRACE_INLINE void with_constant(int64_t count, const Visit& visit) {

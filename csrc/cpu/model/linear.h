@@ -64,13 +64,19 @@ class Linear {
   void multiply(int64_t top, int64_t panel, Lookahead ahead) const {
     const int64_t height = std::min(height_, rows_ - top);
     const Line<float>& biases = panels_.biases(panel);
+    const int64_t column = panel * panels_.outputs_each;
     Lookahead{0, 0}.fetch(biases);
+    for (int64_t i = 0; i < height; ++i) {  // another core often holds these lines
+      const auto out = reinterpret_cast<uintptr_t>(pass_.at(step_.out, top + i) + column);
+      for (size_t at = 0; at < panels_.outputs_each * sizeof(float); at += kLineBytes) {
+        prefetch_near(out + at);
+      }
+    }
     Floats sums[Product::kMostRows][2];
     with_constant<Product::kMostRows>(height, [&](auto rows) {
       Product::template multiply<rows()>(panels_.slice(panel, 0), panels_.slices_each,
                                          inputs_ + top * panels_.slices_each, ahead, sums);
     });
-    const int64_t column = panel * panels_.outputs_each;
     for (int64_t i = 0; i < height; ++i) {
       const Floats low = sums[i][0] + biases.vector(0), high = sums[i][1] + biases.vector(1);
       if (step_.activation == kSiluGate) {
