@@ -2,16 +2,18 @@
 
 A step's `depth` is its drafted tokens per sequence. It takes `1 + depth * slope` plain steps, with
 a slope that is measured for each depth. Slopes are ratios, so they outlast a change in the
-machine's load or the texts' length. A busy machine or a new shape only ever adds time, so each
-estimate is the least of a few.
+machine's load or the texts' length. A busy machine or a new shape only ever adds time, so a plain
+step's is the least of a few. A ratio can err either way, so a slope is their median.
 """
 
 import math
 from collections import deque
+from statistics import median
 
 SAMPLES = 3
 LEAST_DEPTH = 0.25  # below this, what drafting adds is lost in the noise
 LEAST_SLOPE = 0.01
+FASTER = 0.8  # than expected: more than a wrong slope is likely to explain
 OPTIMISM = 0.95  # so that a depth beside a measured one gets its turn
 
 
@@ -41,12 +43,18 @@ class StepCosts:
         return OPTIMISM * self._slopes[min(self._slopes, key=lambda other: abs(other - own))]
 
     def record(self, depth: float, seconds: float) -> None:
-        if not depth:
-            self._plain.append(seconds)
-        elif depth < LEAST_DEPTH or size_class(depth) in self._slopes:
-            self._plain.append(seconds / (1 + depth * (self.slope(depth) or 0)))
-        elif plain := self.plain:
+        slope = self.slope(depth) if depth else None
+        as_plain = seconds / (1 + depth * (slope or 0))
+        if depth < LEAST_DEPTH or size_class(depth) in self._slopes:
+            self._plain.append(as_plain)
+        elif (plain := self.plain) and as_plain < FASTER * plain:
+            # The machine has sped up. With no slope to say how much, time plain steps again.
+            if slope:
+                self._plain.append(as_plain)
+            else:
+                self._plain.clear()
+        elif plain:
             samples = self._samples.setdefault(size_class(depth), [])
             samples.append((seconds / plain - 1) / depth)
             if len(samples) >= SAMPLES:
-                self._slopes[size_class(depth)] = max(min(samples), LEAST_SLOPE)
+                self._slopes[size_class(depth)] = max(median(samples), LEAST_SLOPE)
