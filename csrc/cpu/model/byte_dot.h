@@ -5,6 +5,18 @@
 
 namespace tokenrace::model {
 
+// Or the compiler regroups a slice's integer sums, and runs out of registers.
+TOKENRACE_INLINE Ints settled(Ints sums) {
+#if defined(__AVX2__)
+  asm("" : "+v"(sums));
+#elif defined(__x86_64__)
+  asm("" : "+x"(sums));
+#elif defined(__aarch64__)
+  asm("" : "+w"(sums));
+#endif
+  return sums;
+}
+
 // Each is made from a vector of weights, stored as unsigned bytes 128 above their values. `add_to`
 // takes four signed inputs, the same in every lane. Neither side holds -128.
 #if defined(__AVX512F__)

@@ -53,8 +53,8 @@ struct Int8Product {
         TOKENRACE_UNROLL
         for (int row = 0; row < kRows; ++row) {
           const Ints x = Ints{} + load_as<int32_t>(inputs[row].x + 4 * quad);
-          dots[row][0] = low.add_to(dots[row][0], x);
-          dots[row][1] = high.add_to(dots[row][1], x);
+          dots[row][0] = settled(low.add_to(dots[row][0], x));
+          dots[row][1] = settled(high.add_to(dots[row][1], x));
         }
       }
       ahead.fetch(*slice.steps);
