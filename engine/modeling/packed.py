@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from engine.errors import InputError
 from engine.modeling.forward import Model
 from engine.modeling.kernels.matrix import Matrix
-from engine.modeling.kernels.pages import Arena
+from engine.modeling.kernels.pages import Arena, return_freed_pages
 from engine.modeling.kernels.program import Program
 
 
@@ -45,6 +45,7 @@ def pack_linear_layers(model: Model, quantize: bool, trial: Callable[[], Tensor]
     arena = Arena()
     for name in sorted(called):
         model.set_submodule(name, PackedLinear(model.get_submodule(name), quantize, arena))
+        return_freed_pages()
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone()  # one view of the file would keep all of it resident
     if (before.isfinite() & trial().isnan()).any():

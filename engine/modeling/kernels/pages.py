@@ -1,6 +1,7 @@
 """Memory straight from the system: it reads as zeros, and takes no room until it is written."""
 
 import contextlib
+import ctypes
 import mmap
 
 import torch
@@ -16,6 +17,12 @@ def fresh_pages(size: int) -> Tensor:
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def return_freed_pages() -> None:
+    """glibc would keep the memory of freed weights for the process's life."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:
