@@ -65,8 +65,8 @@ class Plan:
         if name == "self":
             if in_int8 and not target.can_quantize:
                 raise InputError(f"draft self is an 8-bit copy of the model: {target.obstacle}")
-            if in_int8 == (options.quantize == "int8"):
-                message = "draft self cannot pay, since it has the model's own precision"
+            if not in_int8 or options.quantize == "int8":
+                message = "draft self cannot pay, since it is no smaller than the model"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
                 return target
             name, revision = str(options.model), options.revision

@@ -170,8 +170,10 @@ def _obstacle_to_kernels(device: torch.device, dtype: torch.dtype) -> InputError
 
 
 def _read_config(files: ModelFiles) -> Any:
-    model_type = PreTrainedConfig.get_config_dict(files.folder)[0].get("model_type")
-    if model_type not in CONFIG_MAPPING:
+    settings = PreTrainedConfig.get_config_dict(files.folder)[0]
+    if named := settings.get("transformers_weights"):
+        raise InputError(f"its config.json names {named} as weights, and only the usual names load")
+    if (model_type := settings.get("model_type")) not in CONFIG_MAPPING:
         raise InputError(
             f"unsupported architecture {model_type}: Transformers does not define it, "
             "and remote code never runs"

@@ -9,6 +9,8 @@ from transformers import AutoConfig
 from transformers.models.llama import modeling_llama
 
 from engine import LLM, SamplingParams
+from engine.modeling.attention import LayerShape
+from engine.modeling.kernels.cache import Cache
 from tests import tiny
 
 
@@ -65,6 +67,23 @@ def test_only_the_token_ids_of_a_generation_config_are_read(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": 9, "num_return_sequences": 3}')
     result = tiny.load(folder).generate("Hi", SamplingParams(allowed_token_ids=[9]))
     assert tiny.ids(result) == [[9]]
+
+
+def test_weights_that_the_config_names_are_not_swapped_for_the_usual_ones(folder):
+    edit_config(folder, transformers_weights="other.safetensors")
+    with pytest.raises(ValueError, match=r"names other\.safetensors as weights"):
+        tiny.load(folder)
+
+
+def test_key_heads_that_cannot_be_shared_evenly_are_named(tmp_path):
+    model = tiny.model(num_attention_heads=4, num_key_value_heads=3)
+    with pytest.raises(ValueError, match="do not share its 3 key heads evenly"):
+        tiny.load(tiny.save(model, tmp_path))
+
+
+def test_a_cache_that_the_system_refuses_names_its_option():
+    with pytest.raises(ValueError, match=r"refused a cache .* lower kv_cache_tokens"):
+        Cache([LayerShape(1, 64, 64)], 2**48)
 
 
 def test_a_rotary_scheme_that_changes_with_length_is_capped(tmp_path):

@@ -48,8 +48,9 @@ def test_it_takes_no_room_from_the_cache_but_that_of_its_weights(target, monkeyp
     assert alone > with_self > 0.99 * alone > 1.9 * with_model
 
 
-@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"draft_quantize": "none"}])
-def test_a_copy_as_precise_as_the_model_is_the_model_and_warns(target, options):
+@pytest.mark.parametrize(("model", "copy"), [("int8", "auto"), ("none", "none"), ("int8", "none")])
+def test_a_copy_no_smaller_than_the_model_is_the_model_and_warns(target, model, copy):
+    options = {"quantize": model, "draft_quantize": copy}
     with pytest.warns(RuntimeWarning, match="draft self cannot pay"):
         llm = tiny.load(target, draft="self", draft_tokens=4, **options)
     assert tiny.runner_of(llm, "draft").network is tiny.runner_of(llm).network

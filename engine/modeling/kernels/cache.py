@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from engine.blocks import BLOCK_TOKENS
+from engine.errors import InputError
 from engine.modeling.attention import LayerShape
 from engine.modeling.kernels.pages import fresh_pages
 
@@ -26,4 +27,10 @@ class Cache:
         # processor's cache.
         if self.stride % (4 * _PAGE_FLOATS) == 0:
             self.stride += _PAGE_FLOATS
-        self.numbers = fresh_pages(4 * self.stride * blocks).view(torch.float32)
+        try:
+            self.numbers = fresh_pages(4 * self.stride * blocks).view(torch.float32)
+        except OSError as error:  # a limit on address space counts pages that are never written
+            raise InputError(
+                f"the system refused a cache of {blocks * BLOCK_TOKENS:,} tokens "
+                f"({error.strerror}), so lower kv_cache_tokens"
+            ) from None

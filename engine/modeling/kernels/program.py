@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from engine.errors import InputError
 from engine.modeling.attention import LayerShape, Scoring
 from engine.modeling.kernels import abi
 from engine.modeling.kernels.abi import Activation, Kind
@@ -112,7 +113,9 @@ class Program:
     def attend(self, query: Rows, key: Rows, value: Rows, heads: int, scoring: Scoring) -> Rows:
         """Caches the keys and values, which have this many heads, as the next layer's."""
         shape = LayerShape(heads, key.width // heads, value.width // heads)
-        assert key.width % heads == value.width % heads == query.width % key.width == 0
+        assert key.width % heads == value.width % heads == 0
+        if query.width % key.width:
+            raise InputError(f"its attention heads do not share its {heads} key heads evenly")
         self.shapes.append(shape)
         return self._add(
             Kind.ATTEND,
