@@ -54,7 +54,6 @@ def allowance(name: str, model: Model, job: Job, plan: Plan) -> tuple[int, int]:
         per_token += plan.small.cache_bytes_per_token
     if name == "ours-self":
         weights += model.weight_count
-        per_token *= 2
     return weights, per_token * sum(len(prompt) + job.new_tokens for prompt in job.prompts)
 
 
