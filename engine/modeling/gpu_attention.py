@@ -65,7 +65,7 @@ def gpu_attention(
         for shape in set(shapes):
             _try_out(shape, dtype, device)
     except Exception as error:
-        message = f"using slow attention, a sequence at a time and with no graph: {one_line(error)}"
+        message = f"using slow attention, a sequence at a time: {one_line(error)}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return ReferenceAttention(shapes, blocks, dtype, device)
     return BatchedAttention(shapes, blocks, dtype, device)
