@@ -50,9 +50,9 @@ class Engine:
 
         running, vocabulary = RunningBatch(plan.device), self.requests.vocabulary
         decoder = Decoder(drawer, proposer, running, vocabulary, plan.candidate_window)
-        most = LENGTHS[-1] if options.draft_tokens == "auto" else int(options.draft_tokens)
+        most = LENGTHS[-1] if plan.draft_tokens is None else plan.draft_tokens
         auto = None
-        if proposer and options.draft_tokens == "auto":
+        if proposer and plan.draft_tokens is None:
             share = draft.weight_bytes / target.weight_bytes if draft else 0
             auto = AutoLength(proposer, share, early_stop)
         self.loop = StepLoop(

@@ -15,6 +15,7 @@ from engine.request import RequestBuilder
 from engine.sampling.sampler import choose_backend
 
 SPARE_TOKENS = 1024  # of finished texts, for which the prefix cache may take more memory
+LOSSY_DRAFT_TOKENS = 4  # in place of auto, under which the text would depend on the clock
 
 
 class Plan:
@@ -32,8 +33,10 @@ class Plan:
             raise InputError(f"max_model_len is {limit}, but model {model} takes {self.context}")
         self.draft = self._choose_draft()
         self.candidate_window = None  # unless drafted candidates may win, which is lossy
+        self.draft_tokens = None if options.draft_tokens == "auto" else int(options.draft_tokens)
         if options.is_lossy:
             self.candidate_window = min(options.candidate_window, self.target.vocab_size)
+            self.draft_tokens = self.draft_tokens or LOSSY_DRAFT_TOKENS
         self.checkpoints = [self.target]
         if self.draft and self.draft is not self.target:
             self.checkpoints.insert(0, self.draft)  # the smaller fails sooner

@@ -1,6 +1,5 @@
 from dataclasses import dataclass
 
-from engine.errors import InputError
 from engine.options.declare import Options, option
 from engine.options.kinds import AutoOr, Boolean, Choice, Device, Integer, Text
 
@@ -55,14 +54,6 @@ class EngineOptions(Options):
     candidate_window: int = option(
         5, Integer(1), "how many of the model's likeliest tokens the lossy candidates accepts"
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.is_lossy and self.draft_tokens == "auto":
-            raise InputError(
-                "verify candidates needs a number as draft_tokens, such as 4: "
-                "under auto, its text would depend on the clock"
-            )
 
     @property
     def is_lossy(self) -> bool:

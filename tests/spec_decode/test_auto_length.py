@@ -130,12 +130,6 @@ def test_a_clock_that_stands_still_changes_no_text(folders):
     assert tiny.ids(llm.generate([PROMPT], SamplingParams(max_tokens=9))) == [[1] * 9]
 
 
-def test_lossy_verification_needs_a_number_unless_there_is_no_draft(target):
-    with pytest.raises(ValueError, match="candidates needs a number as draft_tokens"):
-        tiny.load(target, draft="ngram", verify="candidates")
-    assert tiny.load(target, verify="candidates").generate([[5]])[0].error is None
-
-
 @pytest.mark.parametrize("value", ["many", -1, 1.5, True, None])
 def test_draft_tokens_is_auto_or_a_count(target, value):
     with pytest.raises(ValueError, match="draft_tokens must be auto or a whole number, 0 or more"):
