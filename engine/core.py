@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from engine.blocks import BlockPool, blocks_for
 from engine.decoder import Decoder
-from engine.drawer import drawer_for
+from engine.drawer import Drawer
 from engine.loop import StepLoop
 from engine.plan import Plan
 from engine.request import Request
@@ -39,14 +39,14 @@ class Engine:
         early_stop = EarlyStop() if draft and is_free_to_read else None
         proposer: Proposer | None = None
         if draft and options.draft == "self":
-            drawer = drawer_for(replace(runner, network=networks[draft]), gate, target.vocab_size)
+            drawer = Drawer(replace(runner, network=networks[draft]), gate, target.vocab_size)
             proposer = SelfDraft(drawer, draft.context, pool, early_stop)
         elif draft:
-            drawer = drawer_for(draft.runner(networks[draft], blocks), gate, target.vocab_size)
+            drawer = Drawer(draft.runner(networks[draft], blocks), gate, target.vocab_size)
             proposer = DraftModel(drawer, draft.context, pool, early_stop)
         elif options.draft == "ngram":
             proposer = NgramDraft(target.vocab_size, plan.device)
-        drawer = drawer_for(runner, gate, target.vocab_size)
+        drawer = Drawer(runner, gate, target.vocab_size)
 
         running, vocabulary = RunningBatch(plan.device), self.requests.vocabulary
         decoder = Decoder(drawer, proposer, running, vocabulary, plan.candidate_window)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.modeling.layout import Feed, Layout
+from engine.modeling.layout import Feed
 from engine.modeling.runner import Runner
 from engine.sampling.batch import SamplingBatch
-from engine.sampling.gate import Drawn, Draws, Gate
+from engine.sampling.gate import Draws, Gate
 from engine.sampling.readback import Readback
 
 
@@ -22,21 +22,11 @@ class Drawer:
     def draw(
         self, feeds: Sequence[Feed], rows: SamplingBatch, readback: Readback
     ) -> tuple[Tensor, Draws]:
-        """The runner's logits, and a draw for each of their first `rows`. It never waits.
-
-        The tensors hold until this drawer's next call.
-        """
-        logits, drawn = self._run(feeds, rows)
-        return logits, Draws(self.gate, drawn, rows, readback)
-
-    def _run(self, feeds: Sequence[Feed], rows: SamplingBatch) -> tuple[Tensor, Drawn]:
-        return self._queue(Layout.of(feeds, self.runner.vocab_size, self.runner.device), rows)
-
-    def _queue(self, layout: Layout, rows: SamplingBatch) -> tuple[Tensor, Drawn]:
-        logits = self.runner.logits(layout)
+        """The runner's logits, and a draw for each of their first `rows`. It never waits."""
+        logits = self.runner.forward(feeds)
         in_both_models = min(self.runner.vocab_size, self.target_vocab_size)
         fitted = self._as_wide_as_target(logits[: len(rows)])
-        return logits, self.gate.draw(fitted, rows, in_both_models)
+        return logits, self.gate.draw(fitted, rows, in_both_models, readback)
 
     def _as_wide_as_target(self, logits: Tensor) -> Tensor:
         """So that settings fit a draft's row, and a drafted id fits the target."""
@@ -44,7 +34,3 @@ class Drawer:
         if missing <= 0:
             return logits[:, : self.target_vocab_size]
         return torch.nn.functional.pad(logits, (0, missing), value=-torch.inf)
-
-
-def drawer_for(runner: Runner, gate: Gate, target_vocab_size: int) -> Drawer:
-    return Drawer(runner, gate, target_vocab_size)

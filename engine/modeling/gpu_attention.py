@@ -1,4 +1,4 @@
-"""Attention on a GPU: one launch for the whole batch, which a CUDA graph can capture."""
+"""Attention on a GPU: one launch for the whole batch."""
 
 import warnings
 from collections.abc import Sequence
@@ -16,8 +16,6 @@ TILE_BYTES = 16_384  # of keys or queries, so that a few tiles fit any GPU's sha
 
 
 class BatchedAttention(SlotCache):
-    """It finds the feeds in the layout's tensors alone. A token in no feed gets zeros."""
-
     def __call__(
         self,
         layer: int,
@@ -35,10 +33,10 @@ class BatchedAttention(SlotCache):
         sizes = heads, key_size, widths[0], value_size, widths[1]
         group = query.shape[1] // heads
         most = max(LEAST_TILE, min(64, TILE_BYTES // (max(widths) * keys.itemsize)))
-        queries = group * max((feed.end - feed.start for feed in layout.feeds), default=1)
+        queries = group * max(feed.end - feed.start for feed in layout.feeds)
         tile = most if queries > 4 * LEAST_TILE else LEAST_TILE
 
-        result = values.new_zeros(tokens, query.shape[1], value_size)
+        result = values.new_empty(tokens, query.shape[1], value_size)
         with torch.cuda.device_of(result):
             new = key.contiguous(), value.contiguous()
             gpu_kernels.store[tokens, heads](*new, keys, values, layout.slots, *sizes, num_warps=1)

@@ -44,14 +44,14 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, feeds: Sequence[Feed], vocab_size: int, device: torch.device) -> Self:
-        parts = layout_numbers(feeds, vocab_size)
+        parts = _numbers(feeds, vocab_size)
         joined = as_tensor(sum(parts, array("q")), torch.int64, device)  # one copy to a GPU
         layout = cls(feeds, *joined.split_with_sizes([len(part) for part in parts]))
-        write_drafted(layout.token_ids, feeds)
+        _write_drafted(layout.token_ids, feeds)
         return layout
 
 
-def layout_numbers(feeds: Sequence[Feed], vocab_size: int) -> list["array[int]"]:
+def _numbers(feeds: Sequence[Feed], vocab_size: int) -> list["array[int]"]:
     """What a layout's tensors hold, in its order, with a 0 in place of each drafted id."""
     ids, positions, slots, firsts, drawn, scored, starts, tables = (array("q") for _ in range(8))
     for feed in feeds:
@@ -71,7 +71,7 @@ def layout_numbers(feeds: Sequence[Feed], vocab_size: int) -> list["array[int]"]
     return [ids, positions, slots, firsts, drawn + scored, starts, tables]
 
 
-def write_drafted(token_ids: Tensor, feeds: Sequence[Feed]) -> None:
+def _write_drafted(token_ids: Tensor, feeds: Sequence[Feed]) -> None:
     places, drafted, end = array("q"), [], 0
     for feed in feeds:
         start, end = end + len(feed.token_ids), end + feed.end - feed.start

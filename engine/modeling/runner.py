@@ -23,10 +23,8 @@ class Runner:
     vocab_size: int
     device: torch.device
 
+    @torch.inference_mode()
     def forward(self, feeds: Sequence[Feed]) -> Tensor:
         """The logits of all feeds' `drawn` tokens, and then those of their `scored` positions."""
-        return self.logits(Layout.of(feeds, self.vocab_size, self.device))
-
-    @torch.inference_mode()
-    def logits(self, layout: Layout) -> Tensor:
+        layout = Layout.of(feeds, self.vocab_size, self.device)
         return self.network(layout, self.attention)[:, : self.vocab_size]

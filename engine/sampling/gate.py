@@ -1,12 +1,11 @@
 """The gate: no id reaches an embedding unless its status is OK and it is inside the vocabulary.
 
-Prompts pass through `first_illegal`. Whatever a sampler draws or drafts passes through `Gate`.
+Prompts pass through `first_illegal`. Whatever a sampler draws or drafts passes through `Draws`.
 """
 
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,14 +35,6 @@ def passes(token_ids: Tensor, status: Tensor, vocab_size: int) -> Tensor:
     return (status == Status.OK) & (token_ids >= 0) & (token_ids < vocab_size)
 
 
-class Drawn(NamedTuple):
-    """One sampler call, as it lies on the device."""
-
-    logits: Tensor
-    safe_ids: Tensor  # with a 0 in place of each id that did not pass
-    verdicts: Tensor  # [rows, 3]: whether it passed, its status, and the id that the sampler gave
-
-
 @dataclass(frozen=True)
 class Gate:
     """The engine's only way to the sampler."""
@@ -51,19 +42,26 @@ class Gate:
     backend: str
     stats: Stats
 
-    def draw(self, logits: Tensor, rows: SamplingBatch, vocab_size: int) -> Drawn:
-        token_ids, status = sample(logits, rows, backend=self.backend)
-        passed = passes(token_ids, status, vocab_size)
-        return Drawn(logits, token_ids * passed, torch.stack([passed, status, token_ids], dim=1))
+    def draw(
+        self, logits: Tensor, rows: SamplingBatch, vocab_size: int, readback: Readback
+    ) -> "Draws":
+        return Draws(self, logits, rows, vocab_size, readback)
 
 
 class Draws:
-    """The host judges a row when it reads it, so an unread one may hold anything."""
+    """One sampler call. On the device, `safe_ids` has a 0 in place of each id that did not pass.
 
-    def __init__(self, gate: Gate, drawn: Drawn, rows: SamplingBatch, readback: Readback) -> None:
-        self._gate, self._logits, self._rows = gate, drawn.logits, rows
-        self.safe_ids = drawn.safe_ids
-        self._read = readback.add(drawn.verdicts)
+    The host judges a row when it reads it, so an unread one may hold anything.
+    """
+
+    def __init__(
+        self, gate: Gate, logits: Tensor, rows: SamplingBatch, vocab_size: int, readback: Readback
+    ) -> None:
+        self._gate, self._logits, self._rows = gate, logits, rows
+        token_ids, status = sample(logits, rows, backend=gate.backend)
+        passed = passes(token_ids, status, vocab_size)
+        self.safe_ids = token_ids * passed
+        self._read = readback.add(torch.stack([passed, status, token_ids], dim=1))
 
     def token(self, row: int) -> int:
         """The target's token. A backend's fault is mended; the row's own raises RowError."""
