@@ -44,7 +44,7 @@ class Sequence:
     @property
     def room(self) -> int:
         """The tokens that it may still generate."""
-        return (self.params.max_tokens or 0) + len(self.prompt_ids) - len(self.token_ids)
+        return (self.params.max_tokens or 0) - self.generated
 
     @property
     def skippable(self) -> int:

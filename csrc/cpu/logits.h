@@ -33,14 +33,7 @@ class Logits {
     return Block::from(b < whole_blocks_ ? logits_ + b * kBlockSize : last_block_);
   }
 
-  TOKENRACE_INLINE float at(int32_t id) const {
-    if constexpr (std::is_same_v<Element, float>) {
-      return logits_[id];
-    } else {
-      const Element alone[kLanes] = {logits_[id]};
-      return load(alone)[0];
-    }
-  }
+  TOKENRACE_INLINE float at(int32_t id) const { return to_float(logits_[id]); }
 
   // The one pass over the whole row. It stores the maximum of each visible(block, its number), then
   // -inf up to a multiple of kLanes, and tells whether all logits, hidden ones too, are legal.

@@ -148,6 +148,16 @@ struct LowProduct {
 
 #endif
 
+TOKENRACE_INLINE float to_float(float x) { return x; }
+TOKENRACE_INLINE float to_float(Bfloat16 x) {
+  const uint32_t bits = static_cast<uint32_t>(x) << 16;
+  return load_as<float>(&bits);
+}
+TOKENRACE_INLINE float to_float(Float16 x) {
+  const Float16 lanes[kLanes] = {x};
+  return load(lanes)[0];
+}
+
 // Where a lane of `alternate` comes from; b's lanes follow a's. A shuffle is cheapest if it stays
 // within each four lanes, or else moves whole fours.
 constexpr int source_of(int lane, int odd, bool by_fours) {

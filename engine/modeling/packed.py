@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engine.errors import InputError
 from engine.modeling.forward import Model
-from engine.modeling.kernels.matrix import Matrix
+from engine.modeling.kernels.matrix import Matrix, by_output
 from engine.modeling.kernels.pages import Arena, return_freed_pages
 from engine.modeling.kernels.program import Program
 
@@ -16,7 +16,7 @@ from engine.modeling.kernels.program import Program
 class PackedLinear(torch.nn.Module):
     def __init__(self, original: Model, quantize: bool, arena: Arena) -> None:
         super().__init__()
-        weight = original.weight.T if isinstance(original, Conv1D) else original.weight
+        weight = by_output(original, original.weight)
         outputs, inputs = weight.shape
         matrix = Matrix(outputs, inputs, torch.int8 if quantize else _narrowest(weight), arena)
         matrix.fill(0, weight, original.bias)

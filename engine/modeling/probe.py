@@ -99,8 +99,7 @@ def probe(model: Model, vocab_size: int, context: int) -> list[LayerShape]:
     _check_windows(model.config.get_text_config(), recorder.windows, context)
 
     # The second chunk comes after another sequence, which shows a layer that mixes neighbours.
-    attention = ReferenceAttention(recorder.shapes, 2, model.dtype, model.device)
-    runner = Runner(TransformersNetwork(model), attention, vocab_size, model.device)
+    runner = _reference_runner(model, recorder.shapes, vocab_size, blocks=2)
     half = len(token_ids) // 2
     first = runner.forward([Feed(token_ids[: half or 1], 0, [0], drawn=half)])
     other = Feed(token_ids[::-1], 0, [1])
@@ -112,9 +111,15 @@ def probe(model: Model, vocab_size: int, context: int) -> list[LayerShape]:
 def trial(model: Model, shapes: list[LayerShape], vocab_size: int, context: int) -> Tensor:
     """Some logits of a model that has passed the probe."""
     token_ids = _probe_ids(model, vocab_size, min(_PROBE_TOKENS, context))
-    attention = ReferenceAttention(shapes, 1, model.dtype, model.device)
-    runner = Runner(TransformersNetwork(model), attention, vocab_size, model.device)
+    runner = _reference_runner(model, shapes, vocab_size, blocks=1)
     return runner.forward([Feed(token_ids, 0, [0], drawn=len(token_ids))])
+
+
+def _reference_runner(
+    model: Model, shapes: list[LayerShape], vocab_size: int, blocks: int
+) -> Runner:
+    attention = ReferenceAttention(shapes, blocks, model.dtype, model.device)
+    return Runner(TransformersNetwork(model), attention, vocab_size, model.device)
 
 
 def _probe_ids(model: Model, vocab_size: int, count: int) -> list[int]:

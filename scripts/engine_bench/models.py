@@ -21,7 +21,7 @@ class Model:
             files = ModelFiles(name, revision=None)
             if not files.has_tokenizer:
                 raise InputError("it has no tokenizer")
-            files.fetch_weights()
+            self._files = files.fetch_weights()
             self.config = transformers.AutoConfig.from_pretrained(
                 files.folder, trust_remote_code=False
             )
@@ -31,7 +31,6 @@ class Model:
         except (ValueError, OSError) as error:
             raise InputError(f"cannot load {name}: {one_line(error)}") from None
         self.name, self.folder, self._store = Path(name).name, files.folder, store
-        self._files = sorted(self.folder.glob("model*.safetensors"))
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cmath>
+#include <utility>
 
 #include "cpu/model/lanes.h"
 #include "cpu/model/step.h"
@@ -12,16 +13,6 @@ namespace tokenrace::model {
 
 constexpr int kPanelWidth = 2 * kLanes;
 constexpr int kPlanes = 16;
-
-inline float to_float(float x) { return x; }
-inline float to_float(Bfloat16 x) {
-  const uint32_t bits = static_cast<uint32_t>(x) << 16;
-  return load_as<float>(&bits);
-}
-inline float to_float(Float16 x) {
-  const Float16 lanes[kLanes] = {x};
-  return load(lanes)[0];
-}
 
 // A number for each output of a panel.
 template <class Element>

@@ -4,6 +4,7 @@ from ctypes import byref
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from engine.modeling.kernels import abi
 from engine.modeling.kernels.pages import Arena
@@ -15,6 +16,11 @@ def held_dtype(*stored: torch.dtype | None) -> torch.dtype:
     """Weights stay as they are stored, if the kernels read that and all of a matrix agrees."""
     first = stored[0]
     return first if first and first in abi.FORMATS[:3] and {*stored} == {first} else torch.float32
+
+
+def by_output(module: torch.nn.Module, weight: Tensor) -> Tensor:
+    """A module's weight with a row for each output, as `Matrix.fill` takes it."""
+    return weight.T if isinstance(module, Conv1D) else weight
 
 
 class Matrix:

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from engine.errors import InputError
 from engine.modeling.forward import Model
-from engine.modeling.kernels.matrix import Matrix, held_dtype
+from engine.modeling.kernels.matrix import Matrix, by_output, held_dtype
 from engine.modeling.kernels.pages import Arena
 from engine.modeling.kernels.program import Norm
 
@@ -48,7 +47,7 @@ class Weights:
 
     def matrix(self, *modules: Any, is_gated: bool = False, exact: bool = False) -> Matrix:
         """One module's outputs after another's. An exact matrix is never quantized."""
-        shapes = [_by_output(module, module.weight).shape for module in modules]
+        shapes = [by_output(module, module.weight).shape for module in modules]
         outputs = sum(shape[0] for shape in shapes) // (1 + is_gated)
         dtype = held_dtype(*(self._find(module).mapped().dtype for module in modules))
         if self._quantize and not exact:
@@ -72,11 +71,11 @@ class Weights:
         return self.matrix(pair[0]), self.matrix(pair[1])
 
     def _chunks(self, module: Any) -> Iterator[tuple[slice, Tensor]]:
-        outputs, inputs = _by_output(module, module.weight).shape
+        outputs, inputs = by_output(module, module.weight).shape
         count = max(1, _CHUNK_NUMBERS // inputs)
         for start in range(0, outputs, count):
             part = slice(start, start + count)
-            yield part, _by_output(module, self._find(module).mapped())[part]
+            yield part, by_output(module, self._find(module).mapped())[part]
 
     def _biases(self, module: Any) -> Tensor | None:
         has_biases = getattr(module, "bias", None) is not None
@@ -92,7 +91,3 @@ class Weights:
     def _short(self, name: str) -> str:
         """A checkpoint of the model without its head leaves out this prefix."""
         return name.removeprefix(f"{self._skeleton.base_model_prefix}.")
-
-
-def _by_output(module: Any, weight: Tensor) -> Tensor:
-    return weight.T if isinstance(module, Conv1D) else weight
