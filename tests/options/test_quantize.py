@@ -57,3 +57,15 @@ def test_the_summary_says_when_the_model_is_in_8_bits(capfd, target):
     for value in ("none", "int8"):
         run = command.run(capfd, "--model", target, "--quantize", value, "--prompt", "Hi")
         assert (run.status, "int8" in run.err) == (0, value == "int8")
+
+
+def test_int8_keeps_gpt2s_distribution_although_its_last_norm_has_huge_gains(gpt2):
+    text = "The river rises in the hills, and for most of its length it flows to the north. " * 2
+    params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+    exact, rounded = (
+        [entry.logprob for each in result.prompt_logprobs[1:] for entry in each.values()]
+        for llm in (gpt2, tiny.load(tiny.GPT2, quantize="int8"))
+        for result in llm.generate(text, params)
+    )
+    errors = [abs(a - b) for a, b in zip(exact, rounded, strict=True)]
+    assert sum(errors) / len(errors) < 0.07

@@ -15,7 +15,8 @@ def covers(config: Any) -> bool:
 
 def define(skeleton: Model, read: Weights, do: Program) -> Rows:
     config, body = skeleton.config, skeleton.transformer
-    embedding, head = read.embedding_and_head()
+    last_norm, scales = read.evened_norm(body.ln_f)
+    embedding, head = read.embedding_and_head(scales)
 
     x = do.embed(embedding)
     do.embed(read.matrix(body.wpe, exact=True), by_position=True, add_to=x)
@@ -32,4 +33,4 @@ def define(skeleton: Model, read: Weights, do: Program) -> Rows:
 
         wide = do.linear(do.norm(x, read.norm(layer.ln_2)), read.matrix(layer.mlp.c_fc), gelu=True)
         do.linear(wide, read.matrix(layer.mlp.c_proj), add_to=x)
-    return do.linear(do.norm(x, read.norm(body.ln_f)), head)
+    return do.linear(do.norm(x, last_norm), head)

@@ -45,8 +45,29 @@ class Weights:
         epsilon = module.eps if isinstance(module, torch.nn.LayerNorm) else module.variance_epsilon
         return Norm(self._find(module).mapped().clone(), self._biases(module), epsilon)
 
-    def matrix(self, *modules: Any, is_gated: bool = False, exact: bool = False) -> Matrix:
-        """One module's outputs after another's. An exact matrix is never quantized."""
+    def evened_norm(self, module: Any) -> tuple[Norm, Tensor | None]:
+        """In int8, without its large gains, and the scales that the next matrix must take over.
+
+        One huge input would leave the 63 that share its step only a few levels.
+        """
+        gains, shifts, epsilon = norm = self.norm(module)
+        if not self._quantize:
+            return norm, None
+        sizes = gains.float().abs()
+        scales = (sizes / sizes.median()).nan_to_num(1, posinf=1).clamp(min=1)
+        return Norm(gains / scales, None if shifts is None else shifts / scales, epsilon), scales
+
+    def matrix(
+        self,
+        *modules: Any,
+        is_gated: bool = False,
+        exact: bool = False,
+        scales: Tensor | None = None,
+    ) -> Matrix:
+        """One module's outputs after another's, times a scale for each input.
+
+        An exact matrix is never quantized.
+        """
         shapes = [by_output(module, module.weight).shape for module in modules]
         outputs = sum(shape[0] for shape in shapes) // (1 + is_gated)
         dtype = held_dtype(*(self._find(module).mapped().dtype for module in modules))
@@ -56,19 +77,22 @@ class Weights:
         for module, shape in zip(modules, shapes, strict=True):
             biases = self._biases(module)
             for part, rows in self._chunks(module):
+                rows = rows if scales is None else rows * scales
                 matrix.fill(first + part.start, rows, None if biases is None else biases[part])
             first += shape[0]
         return matrix
 
-    def embedding_and_head(self) -> tuple[Matrix, Matrix]:
+    def embedding_and_head(self, head_scales: Tensor | None = None) -> tuple[Matrix, Matrix]:
         """As in Transformers, a tied pair may be stored under either name, or apart after all."""
-        pair = self._skeleton.get_input_embeddings(), self._skeleton.get_output_embeddings()
+        pair = [self._skeleton.get_input_embeddings(), self._skeleton.get_output_embeddings()]
         if pair[0].weight is pair[1].weight:
             stored = [m for m in pair if self._short(f"{self._names[m]}.weight") in self._stored]
             chunks = zip(*map(self._chunks, stored), strict=True)
             if len(stored) < 2 or all(torch.equal(a, b) for (_, a), (_, b) in chunks):
-                return (both := self.matrix((stored or pair)[0])), both
-        return self.matrix(pair[0]), self.matrix(pair[1])
+                pair = [(stored or pair)[0]] * 2
+        embedding = self.matrix(pair[0])
+        is_shared = pair[0] is pair[1] and head_scales is None
+        return embedding, embedding if is_shared else self.matrix(pair[1], scales=head_scales)
 
     def _chunks(self, module: Any) -> Iterator[tuple[slice, Tensor]]:
         outputs, inputs = by_output(module, module.weight).shape
