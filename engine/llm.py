@@ -1,13 +1,16 @@
 """Text in, text out."""
 
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, Self
+from weakref import WeakSet
 
 from engine.chat import Conversation
 from engine.core import Engine
 from engine.errors import InputError
+from engine.modeling.memory import return_unused_memory
 from engine.options.engine import EngineOptions
 from engine.options.sampling import SamplingParams
 from engine.plan import Plan
@@ -18,22 +21,28 @@ Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Iterable[SamplingParams] | None
 
+_CLOSED = "this LLM is closed"
+
 
 class LLM:
     """A loaded model. `model` is a hub name or a folder; docs/options.md lists the keywords.
 
     A bad request does not raise: its result has `error`, and the other requests go on.
+    Threads take turns: a whole call at a time, or one piece of a stream.
     """
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         plan = Plan(EngineOptions(model=fspath(model), **options))
-        self._engine = Engine(plan)
+        self._loaded: Engine | None = Engine(plan)
+        self._stats = self._loaded.stats
+        self._turn = threading.RLock()  # the collector may close a stream in the middle of a call
+        self._streams: WeakSet[Generator[str, None, None]] = WeakSet()
         self.tokenizer = plan.target.tokenizer
         self.max_model_len = plan.context
 
     @property
     def stats(self) -> Stats:
-        return self._engine.stats
+        return self._stats
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
@@ -55,13 +64,45 @@ class LLM:
         params = sampling_params or SamplingParams()
         if params.n != 1:
             raise InputError(f"stream takes n=1, not n={params.n}")
-        return self._pieces(self._engine.requests.build(prompt, params))
+        with self._turn:
+            steps = _pieces(self._engine, self._engine.requests.build(prompt, params))
+            self._streams.add(steps)
+        return self._in_turns(steps)
 
-    def _pieces(self, request: Request) -> Iterator[str]:
-        for sequence in request.sequences:
-            yield from self._engine.pieces(sequence)
-        if error := request.result().error:
-            raise InputError(error)
+    def close(self) -> None:
+        """Frees the weights and the cache, whoever still refers to this LLM or to its streams."""
+        with self._turn:
+            for steps in list(self._streams):
+                steps.close()
+            self._loaded = None
+        return_unused_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._loaded is None:
+            raise InputError(_CLOSED)
+        return self._loaded
+
+    def _in_turns(self, steps: Generator[str, None, None]) -> Iterator[str]:
+        """The lock is never held while the reader has a piece."""
+        try:
+            while True:
+                with self._turn:
+                    if self._loaded is None:  # or its text would seem to have ended
+                        raise InputError(_CLOSED)
+                    piece = next(steps, None)
+                if piece is None:
+                    return
+                yield piece
+        finally:
+            with self._turn:
+                steps.close()
 
     def _run(self, prompts: Sequence[object], params: Params) -> list[Result]:
         params = SamplingParams() if params is None else params
@@ -70,7 +111,15 @@ class LLM:
             raise TypeError("sampling_params must be a SamplingParams, or a list of them")
         if len(each) != len(prompts):
             raise InputError(f"there are {len(prompts)} prompts, but {len(each)} SamplingParams")
-        return list(self._engine.results(map(self._engine.requests.build, prompts, each)))
+        with self._turn:
+            return list(self._engine.results(map(self._engine.requests.build, prompts, each)))
+
+
+def _pieces(engine: Engine, request: Request) -> Generator[str, None, None]:
+    for sequence in request.sequences:
+        yield from engine.pieces(sequence)
+    if error := request.result().error:
+        raise InputError(error)
 
 
 def _several(given: Any, part: type) -> list[object]:

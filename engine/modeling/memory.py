@@ -1,11 +1,13 @@
-"""How large a cache the device has room for."""
+"""How much memory the device has, and how large a cache that leaves room for."""
 
+import gc
 import os
 from pathlib import Path
 
 import torch
 
 from engine.errors import InputError
+from engine.modeling.kernels.pages import return_freed_pages
 
 # Of what the weights leave. The rest is for activations and logits, and on a CPU, other programs.
 _DEFAULT_SHARE = {"cpu": 0.25, "cuda": 0.7}
@@ -19,6 +21,13 @@ def device_memory(device: torch.device) -> int:
     container = Path("/sys/fs/cgroup/memory.max")
     limit = container.read_text().strip() if container.exists() else "max"
     return min(physical, int(limit)) if limit.isdigit() else physical
+
+
+def return_unused_memory() -> None:
+    """To the system, from Python's cycles and from the pools of torch and the C library."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return_freed_pages()
 
 
 def cache_tokens(

@@ -1,5 +1,6 @@
 """A model's tokens as llguidance reads them."""
 
+import copy
 from typing import Any
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -26,7 +27,8 @@ class Lexicon:
         self.bos_token_id, self.eos_token_id = None, size
 
         self._specials = frozenset(self.special_token_ids)
-        self.for_matcher = LLTokenizer(TokenizerWrapper(self))
+        # A copy, since the collector cannot free a cycle that runs through llguidance.
+        self.for_matcher = LLTokenizer(TokenizerWrapper(copy.copy(self)))
 
     def is_text(self, token: int) -> bool:
         return token < self.size and token not in self._specials
