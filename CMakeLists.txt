@@ -7,6 +7,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 option(TOKENRACE_STRICT "Require the CUDA sampler, with no warning and no spilled register" OFF)
 find_package(OpenMP)
 
+# The presets and recipes, which --config takes by name.
+install(DIRECTORY configs models DESTINATION engine FILES_MATCHING PATTERN "*.yaml")
+
 # The CUDA sampler is built wherever nvcc is found. Its runtime is static, so it loads with no driver.
 # It comes first, since it takes the longest to compile.
 include(CheckLanguage)

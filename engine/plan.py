@@ -9,6 +9,7 @@ from engine.detokenizer import Vocabulary
 from engine.errors import InputError
 from engine.modeling.checkpoint import Checkpoint
 from engine.modeling.memory import cache_tokens, device_memory
+from engine.options.call import Call
 from engine.options.engine import EngineOptions
 from engine.prompts import PromptEncoder
 from engine.request import RequestBuilder
@@ -20,7 +21,8 @@ LOSSY_DRAFT_TOKENS = 4  # in place of auto, under which the text would depend on
 
 
 class Plan:
-    def __init__(self, options: EngineOptions, memory: int | None = None) -> None:
+    def __init__(self, options: EngineOptions, memory: int | None = None, sharers: int = 1) -> None:
+        """`memory` stands in for the device's, which this many engines are to share."""
         self.options = options
         self.device = device = _choose_device(options.device)
         model, limit = str(options.model), options.max_model_len
@@ -46,8 +48,14 @@ class Plan:
         # A GPU's cache takes its memory at once, and a size that was asked for is there to use.
         is_elastic = device.type == "cpu" and options.kv_cache_tokens is None
         self.spare_blocks = blocks_for(SPARE_TOKENS) if is_elastic else None
-        self._memory = memory or device_memory(device)
+        self._memory = (memory or device_memory(device)) // sharers
         self._cache_tokens()  # refuses a cache that cannot fit
+
+    def check_call(self, call: Call) -> None:
+        """Refuses what would fail every request of a command."""
+        if call.command.wants_chat:
+            self.encoder.require_chat_template()
+        self.request_builder().check_settings(call.sampling)
 
     def request_builder(self) -> RequestBuilder:
         return RequestBuilder(
@@ -79,7 +87,7 @@ class Plan:
         draft = Checkpoint(
             "draft", name, revision, options.dtype, self.device, self.context, in_int8
         )
-        _require_one_tokenizer(target, draft)
+        require_one_tokenizer(target, draft)
         return draft
 
     def _cache_tokens(self) -> int:
@@ -105,8 +113,8 @@ def _choose_device(name: str) -> torch.device:
     return torch.empty(0, device=device).device  # resolves "cuda" to "cuda:0"
 
 
-def _require_one_tokenizer(target: Checkpoint, draft: Checkpoint) -> None:
-    if target.tokenizer is None or draft.tokenizer is None:
+def require_one_tokenizer(target: Checkpoint, other: Checkpoint) -> None:
+    if target.tokenizer is None or other.tokenizer is None:
         return
-    if target.tokenizer.get_vocab() != draft.tokenizer.get_vocab():
-        raise InputError(f"{draft.label} and {target.label} have different tokenizers")
+    if target.tokenizer.get_vocab() != other.tokenizer.get_vocab():
+        raise InputError(f"{other.label} and {target.label} have different tokenizers")

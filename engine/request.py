@@ -1,5 +1,6 @@
 """A request is a prompt and its settings. It becomes n sequences, or fails alone."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from engine.detokenizer import Detokenizer, Vocabulary
@@ -78,6 +79,23 @@ class RequestBuilder:
             text = Detokenizer(self.vocabulary, before, params.skip_special_tokens)
             constraint = Constraint(grammar) if grammar else None
             request.sequences.append(Sequence(request.prompt_ids, own, stop_ids, text, constraint))
+        return request
+
+    def scoring(self, token_ids: Collection[int], scored: int) -> Request:
+        """A request for the logprobs of the last `scored` tokens, with no logits before theirs.
+
+        The last token is drawn as the only one allowed. It is never fed, so it needs no room.
+        """
+        if not scored:
+            return Request(SamplingParams(), seed=0)  # with no sequence, it is done
+        *prompt, last = token_ids
+        params = SamplingParams(
+            allowed_token_ids=[last], max_tokens=1, ignore_eos=True, logprobs=0, prompt_logprobs=0
+        )
+        roomier = replace(self, context=self.context + 1, cache_tokens=self.cache_tokens + 1)
+        request = roomier.build(prompt, params)
+        for sequence in request.sequences:
+            sequence.prompt_logprobs = [None] * (len(token_ids) - scored)
         return request
 
     def check_settings(self, params: SamplingParams) -> None:

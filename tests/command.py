@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from engine.generate import main
+from engine import cli, generate
 
 
 class Run(NamedTuple):
@@ -19,7 +19,11 @@ class Run(NamedTuple):
         return [json.loads(line, parse_constant=refuse) for line in self.out.splitlines()]
 
 
-def run(capfd, *arguments):
+def evaluate(capfd, *arguments):
+    return run(capfd, "evaluate", *arguments, main=cli.main)
+
+
+def run(capfd, *arguments, main=generate.main):
     capfd.readouterr()
     status = main([str(argument) for argument in arguments])
     return Run(status, *capfd.readouterr())

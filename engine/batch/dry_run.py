@@ -1,23 +1,15 @@
 """--dry-run: what a job would do, from the tokenizer alone."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from engine.batch.input_row import InputRow
 from engine.batch.worker import request_for
+from engine.console import counted
 from engine.request import RequestBuilder
-
-_CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def report(rows: Iterable[InputRow], builder: RequestBuilder) -> Iterator[str]:
-    """Lines to print. Control characters are spelled out, so that no terminal obeys them."""
-    for line in _lines(rows, builder):
-        yield _CONTROL.sub(lambda found: ascii(found[0])[1:-1], line)
-
-
-def _lines(rows: Iterable[InputRow], builder: RequestBuilder) -> Iterator[str]:
     count = failing = cramped = prompt_tokens = longest = most_output = 0
     shown: list[str] = []
     for row in rows:
@@ -37,8 +29,8 @@ def _lines(rows: Iterable[InputRow], builder: RequestBuilder) -> Iterator[str]:
             text = builder.vocabulary.decode(ids) if builder.vocabulary.has_text else str(ids)
             shown = [f"--- {row.place}, as the model will see it ({len(ids)} tokens)", text, "---"]
     yield from shown
-    yield f"{count} rows, of which {failing} would fail"
+    yield f"{counted(count, 'row')}, of which {failing} would fail"
     yield f"{prompt_tokens} prompt tokens; the longest has {longest}, of {builder.context} possible"
     yield f"{most_output} generated tokens at most"
     if cramped:
-        yield f"{cramped} prompts leave less room than max_tokens"
+        yield f"less room than max_tokens is left by {counted(cramped, 'prompt')}"

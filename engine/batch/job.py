@@ -19,11 +19,12 @@ from engine.batch.results import Resumable, Stream
 from engine.batch.rows import Rows
 from engine.batch.state import JobState
 from engine.batch.worker import Worker
+from engine.console import counted, printable, say
 from engine.errors import InputError
 from engine.extras import require_extra
 from engine.options.call import Call
 from engine.plan import Plan
-from engine.streams import is_stream, naming, open_stream
+from engine.streams import is_stream, naming, open_stream, write_line
 from engine.summary import summary
 
 if TYPE_CHECKING:
@@ -41,15 +42,12 @@ class Job:
             self._plan = Plan(replace(call.engine, device="cpu", sampler="auto"), sys.maxsize)
         else:
             self._plan = Plan(call.engine)
-        if call.command.wants_chat:
-            self._plan.encoder.require_chat_template()
-        self._plan.request_builder().check_settings(call.sampling)
+        self._plan.check_call(call)
         self._total = None if rows.total is None else len(range(rows.total)[call.job.rows])
 
     def rehearse(self) -> None:
-        with open_stream("-") as out:
-            for line in dry_run.report(self._own_rows(), self._plan.request_builder()):
-                out.write(f"{line}\n".encode())
+        for line in dry_run.report(self._own_rows(), self._plan.request_builder()):
+            write_line(printable(line))
 
     def run(self) -> Tally:
         with ExitStack() as stack:
@@ -61,9 +59,9 @@ class Job:
             except BaseException:
                 if isinstance(results, Resumable) and results.has_begun and self._rows.is_file:
                     without = ", without --overwrite," * self._call.job.overwrite
-                    _say(f"not done: the same command{without} continues the job")
+                    say(f"not done: the same command{without} continues the job")
                 raise
-        _say(f"done: {results.tally} | {figures}")
+        say(f"done: {results.tally} | {figures}")
         return results.tally
 
     def _run_rest(self, results: Stream | Resumable, stack: ExitStack) -> str:
@@ -71,7 +69,7 @@ class Job:
             results.write([])
             return "nothing was left to run"
         if results.kept:
-            _say(f"continuing: {results.kept} rows are done")
+            say(f"continuing after {counted(results.kept, 'row')}")
         # On a terminal, a bar would break into the records.
         is_hidden = self._call.command.output == "-" and sys.stdout.isatty()
         worker = self._start_worker(stack, results.kept)
@@ -110,7 +108,3 @@ class Job:
 
         count = None if self._total is None else self._total - kept
         return Cluster(replace(self._call.engine, revision=self._revision), job.workers, count)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)

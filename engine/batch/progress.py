@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from engine.batch.records import Outline, outline
+from engine.console import counted
 
 TERMINAL_SECONDS = 0.5
 LOG_SECONDS = 30  # between the bars in a log, where each one stays
@@ -33,7 +34,7 @@ class Tally:
         self.add(outline(line))
 
     def __str__(self) -> str:
-        return f"{self.rows} rows, {self.failed} failed, {self.cut} cut by max_tokens"
+        return f"{counted(self.rows, 'row')}, {self.failed} failed, {self.cut} cut by max_tokens"
 
 
 def with_bar(

@@ -1,24 +1,21 @@
 """The rows of an input. What is wrong with the whole raises; a bad row only carries an error."""
 
-import gzip
 import hashlib
 import os
 import reprlib
 import stat
-import sys
 import warnings
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from itertools import chain, islice
 from typing import Self
 
 from engine.batch.input_row import InputRow
 from engine.batch.readers.entry import Entry, Reading
 from engine.batch.readers.formats import start_reading
-from engine.batch.readers.source import not_valid
+from engine.batch.readers.source import errors_named, open_input
 from engine.batch.row_maker import RowMaker
-from engine.errors import InputError, one_line
+from engine.errors import InputError
 from engine.options.command import CommandOptions
 from engine.options.input import InputOptions
 from engine.options.sampling import SamplingParams
@@ -34,20 +31,19 @@ class Rows:
         self, command: CommandOptions, options: InputOptions, defaults: SamplingParams
     ) -> None:
         assert command.input is not None
-        is_stdin = command.input == "-"
-        self.name = "standard input" if is_stdin else command.input
         self.total: int | None = None
         self.settings: list[str] = []
         self._options = options
         self._maker = RowMaker(command, options, defaults)
         self._names: dict[str, None] = {}  # of the fields met so far, in order
         self._is_openai = False
-        with ExitStack() as self._stack, self._errors_named():
-            path = sys.stdin.fileno() if is_stdin else command.input
-            self._file = self._stack.enter_context(open(path, "rb", closefd=not is_stdin))
-            self.is_file = not is_stdin and stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+        with ExitStack() as self._stack:
+            self.name, self._file = open_input(command.input, self._stack)
+            is_regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+            self.is_file = is_regular and command.input != "-"
             self._first_stamp = self._stamp()
-            self._survey()
+            with errors_named(self.name, options.encoding):
+                self._survey()
             self._stack = self._stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -58,7 +54,7 @@ class Rows:
 
     def __iter__(self) -> Iterator[InputRow]:
         first_places: dict[bytes, str] = {}
-        with self._errors_named():
+        with errors_named(self.name, self._options.encoding):
             entries = self._start().entries if self.is_file else self._unread
             for index, entry in enumerate(islice(entries, self._options.limit)):
                 self._require_unchanged()
@@ -153,18 +149,6 @@ class Rows:
 
     def _warn(self, message: str) -> None:
         warnings.warn(f"{self.name}: {message}", RuntimeWarning, stacklevel=1)
-
-    @contextmanager
-    def _errors_named(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"{self.name}: {error}") from None
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise InputError(f"{self.name}: the gzip is damaged: {one_line(error)}") from None
-        except UnicodeError as error:
-            encoding = getattr(error, "encoding", self._options.encoding or "text")
-            raise InputError(f"{self.name}: {not_valid(encoding)}") from None
 
 
 def _refuse_repeat(row: InputRow, index: int, first_places: dict[bytes, str]) -> None:

@@ -33,6 +33,12 @@ def option(default: Any, kind: Kind, help: str, *, nullable: bool = False) -> An
     return field(default=default, metadata=metadata)
 
 
+def borrowed(group: type["Options"], name: str, help: str | None = None) -> Any:
+    """Another group's option, for a command that does not take all of that group."""
+    (found,) = (each for each in group.declared() if each.name == name)
+    return option(found.default, found.kind, help or found.help, nullable=found.nullable)
+
+
 @dataclass(frozen=True)
 class Options:
     """A group of options, checked when it is made."""
@@ -50,6 +56,10 @@ class Options:
     def pick(cls, values: Mapping[str, Any]) -> Self:
         """Makes the group from those of `values` that belong to it."""
         return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+
+
+def by_name(groups: Iterable[type[Options]]) -> dict[str, Option]:
+    return {each.name: each for group in groups for each in group.declared()}
 
 
 def unknown_option(name: str, known: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+from engine.errors import InputError
 from engine.options.declare import Options, option
 from engine.options.kinds import AutoOr, Boolean, Choice, Device, Integer, Text
 
@@ -54,6 +55,10 @@ class EngineOptions(Options):
     candidate_window: int = option(
         5, Integer(1), "how many of the model's likeliest tokens the lossy candidates accepts"
     )
+
+    def require_model(self) -> None:
+        if self.model is None:
+            raise InputError("no model is set; give --model, or a --config such as gpt2")
 
     @property
     def is_lossy(self) -> bool:

@@ -2,13 +2,15 @@
 
 import argparse
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from engine.errors import InputError
+from engine.options.call import Call
 from engine.options.config_file import read_config
-from engine.options.declare import Option, Options, unknown_option
+from engine.options.declare import Option, Options, by_name, unknown_option
 from engine.options.kinds import Boolean, ListOf
+from engine.options.presets import locate, shipped
 from engine.options.sampling import with_one_form
 from engine.options.schema_file import or_its_file
 
@@ -18,54 +20,63 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(message)
 
 
-def read_options(
-    arguments: Sequence[str], groups: Mapping[str, type[Options]], **about: Any
-) -> dict[str, Any]:
-    """The checked values that were set, and as "config" the files that were read for them.
+class CommandLine:
+    """A flag for each option of `groups`. `against` is the help of a second --config."""
 
-    `about` goes to argparse.
-    """
-    parser = _Parser(allow_abbrev=False, argument_default=argparse.SUPPRESS, **about)
-    # argparse would take -1e-3 for a flag.
-    parser._negative_number_matcher = re.compile(r"-\.?\d")
-    parser.add_argument(
-        "--config",
-        action="append",
-        metavar="FILE",
-        help="a YAML file of the options below; later files win, and flags win over files",
-    )
-    options = {}
-    for title, group in groups.items():
-        section = parser.add_argument_group(title)
-        for option in group.declared():
-            options[option.name] = option
-            section.add_argument(_flag(option.name), **_how_to_parse(option))
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        groups: Mapping[str, type[Options]],
+        against: str | None = None,
+        **about: Any,
+    ) -> None:
+        parser = _Parser(allow_abbrev=False, argument_default=argparse.SUPPRESS, **about)
+        # argparse would take -1e-3 for a flag.
+        parser._negative_number_matcher = re.compile(r"-\.?\d")
+        config = f"a YAML file of options, or one of {', '.join(shipped())}; later ones win"
+        helps = {"config": f"{config}, and flags win over all", "against": against}
+        layers = [name for name, help in helps.items() if help]
+        for name in layers:
+            parser.add_argument(as_flag(name), action="append", metavar="FILE", help=helps[name])
+        for title, group in groups.items():
+            section = parser.add_argument_group(title)
+            for option in group.declared():
+                section.add_argument(as_flag(option.name), **_how_to_parse(option))
 
-    namespace, strangers = parser.parse_known_args(arguments)
+        own = by_name(groups.values())
+        namespace, strangers = parser.parse_known_args(arguments)
+        _refuse(strangers, map(as_flag, [*layers, *own]))
+        # A config that was written for generating serves every command.
+        self._options = by_name(Call.groups().values()) | own
+        self.files: list[str] = []  # all that were read
+        given = vars(namespace)
+        self.configs, self.against = given.pop("config", []), given.pop("against", [])
+        self._flags = {name: self._checked(own[name], value) for name, value in given.items()}
+
+    def values(self, configs: Iterable[str]) -> dict[str, Any]:
+        """The checked values that these configs and the flags set."""
+        values: dict[str, Any] = {}
+        for config in configs:
+            values |= with_one_form(read_config(locate(config), self._options, self.files))
+        return values | with_one_form(self._flags)
+
+    def _checked(self, option: Option, value: Any) -> Any:
+        is_none = value == [None]  # how `none` arrives for a list
+        return option.check(or_its_file(option, None if is_none else value, self.files))
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _refuse(strangers: list[str], known: Iterable[str]) -> None:
     if strangers and re.match("--?[A-Za-z]", strangers[0]):
-        known = map(_flag, ["config", *options])
         raise InputError(unknown_option(strangers[0].partition("=")[0], known))
     if strangers:
         raise InputError(
             f"unexpected {strangers[0]!r}; quote a value that has spaces, "
             "and write --option=VALUE if it starts with a dash"
         )
-
-    flags = vars(namespace)
-    files: list[str] = []
-    values: dict[str, Any] = {"config": files}
-    for path in flags.pop("config", []):
-        values |= with_one_form(read_config(path, options, files))
-    for name, value in flags.items():
-        is_none = value == [None]  # how `none` arrives for a list
-        flags[name] = options[name].check(
-            or_its_file(options[name], None if is_none else value, files)
-        )
-    return values | with_one_form(flags)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _how_to_parse(option: Option) -> dict[str, Any]:

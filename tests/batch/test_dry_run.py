@@ -25,6 +25,6 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_counts_by_hand(capfd, tar
         "4 rows, of which 2 would fail",
         "65 prompt tokens; the longest has 41, of 50 possible",
         "28 generated tokens at most",
-        "1 prompts leave less room than max_tokens",
+        "less room than max_tokens is left by 1 prompt",
     ]
     assert (done.status, [*tmp_path.glob("out*")]) == (0, [])

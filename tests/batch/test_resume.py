@@ -117,7 +117,7 @@ def test_a_job_that_is_stopped_says_so_and_continues(job, how, status, message):
     assert "the same command continues" in said
     assert "Traceback" not in said
     kept = job.bytes.count(b"\n")
-    assert f"continuing: {kept} rows are done" in job().err
+    assert f"continuing after {kept} row" in job().err
     assert job.bytes == job.unbroken()
 
 

@@ -19,6 +19,6 @@ def test_a_stored_job_keeps_its_records_and_gains_the_rest(capfd, tmp_path, vers
 
     done = run(capfd, *call, "--output", output)
 
-    assert (done.status, "continuing: 1 rows are done" in done.err) == (0, True)
+    assert (done.status, "continuing after 1 row\n" in done.err) == (0, True)
     rest = run(capfd, *call).out.splitlines(keepends=True)[1:]
     assert (len(rest), output.read_text()) == (2, kept + "".join(rest))

@@ -5,16 +5,15 @@ from pathlib import Path
 import pytest
 
 from engine.options.engine import EngineOptions
-from engine.options.flags import read_options
+from engine.options.flags import CommandLine
 from engine.options.sampling import SamplingParams
 
 ROOT = Path(__file__).parents[2]
 
 
 def read(*arguments):
-    values = read_options(list(map(str, arguments)), {"a": SamplingParams, "b": EngineOptions})
-    del values["config"]
-    return values
+    line = CommandLine(list(map(str, arguments)), {"a": SamplingParams, "b": EngineOptions})
+    return line.values(line.configs)
 
 
 @pytest.fixture

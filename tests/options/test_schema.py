@@ -10,15 +10,16 @@ from types import MappingProxyType
 import pytest
 
 from engine.options import kinds, schema
-from engine.options.flags import read_options
+from engine.options.flags import CommandLine
 from engine.options.sampling import SamplingParams
 
 SCHEMA = {"properties": {"é": {"enum": ["no", "007", "1", 1, 1e-5, True, None]}, "a": {}}}
 
 
 def read(*arguments):
-    values = read_options(list(map(str, arguments)), {"sampling": SamplingParams})
-    return SamplingParams.pick(values), values["config"]
+    line = CommandLine(list(map(str, arguments)), {"sampling": SamplingParams})
+    values = line.values(line.configs)
+    return SamplingParams.pick(values), line.files
 
 
 @pytest.fixture

@@ -4,11 +4,14 @@ import gzip
 import io
 import json
 import re
+import sys
+import zlib
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from engine.batch.readers.entry import MAX_ROW, TOO_LONG
-from engine.errors import InputError
+from engine.errors import InputError, one_line
 
 _PEEK_LINES = 100
 _PIECE = 2**20
@@ -33,6 +36,26 @@ class _Rejoined(io.RawIOBase):
         return len(data)
 
 
+def open_input(path: str, stack: ExitStack) -> tuple[str, io.BufferedReader]:
+    """Its name for messages, and its bytes."""
+    if path == "-":
+        return "standard input", stack.enter_context(open(sys.stdin.fileno(), "rb", closefd=False))
+    return path, stack.enter_context(open(path, "rb"))
+
+
+@contextmanager
+def errors_named(name: str, encoding: str | None) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{name}: the gzip is damaged: {one_line(error)}") from None
+    except UnicodeError as error:
+        encoding = getattr(error, "encoding", encoding)
+        raise InputError(f"{name}: {not_valid(encoding or 'text')}") from None
+
+
 def unzipped(file: io.BufferedIOBase) -> tuple[bytes, io.BufferedReader]:
     """The content's first four bytes, and all of it."""
     start = file.read(4)  # peek may give fewer from a pipe
@@ -42,13 +65,26 @@ def unzipped(file: io.BufferedIOBase) -> tuple[bytes, io.BufferedReader]:
     return start, io.BufferedReader(_Rejoined(start, file))
 
 
+def decoded(start: bytes, content: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
+    """A BOM wins over `encoding`. Bad bytes are kept, for `valid_lines` or `fault` to find."""
+    detected = json.detect_encoding(start)
+    codec = detected if detected in _WITH_BOM else encoding or detected
+    return io.TextIOWrapper(content, codec, errors="surrogateescape")
+
+
+def valid_lines(text: str, encoding: str, first_number: int = 1) -> str:
+    if bad := _BAD_BYTE.search(text):
+        number = first_number + text.count("\n", 0, bad.start())
+        raise InputError(f"line {number}: {not_valid(encoding)}")
+    return text
+
+
 class Source:
     """Text whose first lines can be looked at before it is read. Every line end reads as \\n."""
 
     def __init__(self, start: bytes, content: io.BufferedReader, encoding: str | None) -> None:
-        detected = json.detect_encoding(start)
-        self._encoding = detected if detected in _WITH_BOM else encoding or detected
-        self._text = io.TextIOWrapper(content, self._encoding, errors="surrogateescape")
+        self._text = decoded(start, content, encoding)
+        self._encoding = self._text.encoding
         self.first_number = 1  # of the first line that is not blank
         line = self._text.readline(_PIECE).removeprefix("\ufeff")
         while line.isspace() and line.endswith("\n"):
@@ -97,8 +133,7 @@ class Source:
         """For formats that have no encoding of their own. If the first row that goes beyond ASCII
         has a bad byte, the encoding is wrong; after a good one, only that row is damaged."""
         if not self._encoding_is_proven and not row.isascii():
-            if _BAD_BYTE.search(row):
-                raise InputError(f"line {number}: {not_valid(self._encoding)}")
+            valid_lines(row, self._encoding, number)
             self._encoding_is_proven = True
 
 

@@ -1,0 +1,61 @@
+"""What all commands share: how they start, what they print unasked, and how they end."""
+
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from engine.errors import InputError
+
+BAD_CALL, SOME_FAILED, PAST_THRESHOLD = 2, 3, 4  # exit statuses; 1 is left to crashes
+_CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def start(main: Callable[[Sequence[str]], int]) -> NoReturn:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
+    sys.exit(main(sys.argv[1:]))
+
+
+def status_of(command: Callable[..., int], *arguments: object) -> int:
+    """Runs the command. Bad input ends it with a message, and no traceback."""
+    try:
+        return command(*arguments)
+    except KeyboardInterrupt:
+        say("\ninterrupted")
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # the reader has seen enough
+        return 128 + signal.SIGPIPE
+    except InputError as error:
+        say(f"error: {error}")
+    except OSError as error:
+        say(f"error: {error.filename or 'I/O'}: {error.strerror or error}")
+    return BAD_CALL
+
+
+def say(text: str = "") -> None:
+    """Standard output is kept for results."""
+    print(text, file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Control characters are spelled out, so that no terminal obeys them."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
+
+
+def quiet_transformers() -> None:
+    """The load-time checks report all that matters. Only a download still shows its progress."""
+    import transformers  # here, so that --help does not wait for it
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, enable_progress_bars
+
+    shows_downloads = not are_progress_bars_disabled()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if shows_downloads:
+        enable_progress_bars()

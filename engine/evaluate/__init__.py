@@ -1,0 +1,1 @@
+"""The means to see that results did not move: perplexity, comparison, and the lm-eval backend."""

@@ -1,0 +1,133 @@
+"""Runs two set-ups on the same rows, and has their texts scored."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from itertools import chain
+
+from tqdm import tqdm
+
+from engine.batch.input_row import InputRow
+from engine.batch.rows import Rows
+from engine.batch.worker import request_for
+from engine.console import PAST_THRESHOLD, SOME_FAILED, say
+from engine.core import Engine
+from engine.errors import InputError
+from engine.evaluate import report, table
+from engine.evaluate.scoring import Passage, Score, scores
+from engine.evaluate.setups import differences
+from engine.evaluate.trial import Run, Trial
+from engine.options.call import Call
+from engine.options.evaluate import CompareOptions
+from engine.options.sampling import SamplingParams
+from engine.plan import Plan, require_one_tokenizer
+from engine.results import Result
+from engine.streams import write_line
+
+TURN_BATCHES = 4  # the set-ups take turns, so that a change in the machine's load reaches both
+WARM_UP = SamplingParams(max_tokens=8, ignore_eos=True, seed=0)
+
+Pair = tuple[InputRow, ...]  # a row as each set-up reads it
+
+
+def run(calls: list[Call], options: CompareOptions) -> int:
+    pairs = list(zip(*map(_read, calls), strict=True))
+    groups = _grouped(pairs, options)
+    plans = [_plan(call) for call in calls]
+    require_one_tokenizer(*(plan.target for plan in plans))
+    engines = [Engine(plan) for plan in plans]
+
+    turn = TURN_BATCHES * max(call.engine.max_batch_size for call in calls)
+    trials = list(tqdm(_generate(engines, groups, turn), "generating", len(pairs), disable=None))
+    if not (sound := [trial for trial in trials if not trial.error]):
+        raise InputError(f"every row failed; the first: {trials[0].error}")
+    _score(engines, sound)
+
+    found = report.of(trials, differences(calls), engines, is_grouped=bool(options.by))
+    write_line(json.dumps(asdict(found)) if options.json else "\n".join(table.lines(found)))
+    if options.chart:
+        from engine.evaluate import chart
+
+        chart.draw(found, options.chart)
+    for miss in (misses := report.misses(found, options)):
+        say(f"failed: {miss}")
+    return PAST_THRESHOLD if misses else SOME_FAILED if found.failed else 0
+
+
+def _read(call: Call) -> list[InputRow]:
+    with Rows(call.command, call.input, call.sampling) as rows:
+        return list(rows)
+
+
+def _grouped(pairs: list[Pair], options: CompareOptions) -> dict[str, list[Pair]]:
+    if not pairs:
+        raise InputError(f"{options.input}: there are no rows to compare")
+    columns = dict.fromkeys(name for row, _ in pairs for name in row.extra)
+    if options.by is not None and options.by not in columns:
+        shown = ", ".join(map(repr, columns)) or "none"
+        raise InputError(f"--by {options.by} is not among the rows' other columns: {shown:.300}")
+    groups = defaultdict(list)
+    for pair in pairs:
+        value = pair[0].extra.get(options.by) if options.by else None
+        groups["" if value is None else str(value)].append(pair)
+    return groups
+
+
+def _plan(call: Call) -> Plan:
+    plan = Plan(call.engine, sharers=2)
+    plan.check_call(call)
+    return plan
+
+
+def _generate(engines: list[Engine], groups: dict[str, list[Pair]], turn: int) -> Iterator[Trial]:
+    for engine in engines:
+        list(engine.results([engine.requests.build([0], WARM_UP)]))
+    order = [0, 1]
+    for group, pairs in groups.items():
+        for start in range(0, len(pairs), turn):
+            rows = list(zip(*pairs[start : start + turn], strict=True))
+            runs = {side: _timed(engines[side], rows[side]) for side in order}
+            order.reverse()
+            for row, a, b in zip(rows[0], runs[0], runs[1], strict=True):
+                yield Trial(row.id, group, (a, b))
+
+
+def _timed(engine: Engine, rows: Iterable[InputRow]) -> list[Run]:
+    """The rows run as a batch, and share its time evenly."""
+    start = time.perf_counter()
+    results = list(engine.results(request_for(row, engine.requests) for row in rows))
+    each = (time.perf_counter() - start) / max(1, sum(not result.error for result in results))
+    return [Run(result, each) for result in results]
+
+
+def _score(engines: list[Engine], trials: list[Trial]) -> None:
+    """Each set-up scores the prompts, and A scores the replies of both."""
+    for side, engine in enumerate(engines):
+        prompts = {trial.runs[side]: [_prompt(trial.runs[side].result)] for trial in trials}
+        for run, found in _scored(engine, prompts):
+            run.prompt_scores = found
+    judge = engines[0]
+    longest = min(judge.requests.context, judge.requests.cache_tokens)
+    replies = {run: _replies(run.result, longest) for trial in trials for run in trial.runs}
+    for run, found in _scored(judge, replies):
+        run.reply_scores = found
+
+
+def _prompt(result: Result) -> Passage:
+    return Passage(tuple(result.prompt_token_ids), len(result.prompt_token_ids) - 1)
+
+
+def _replies(result: Result, longest: int) -> list[Passage]:
+    prompt = result.prompt_token_ids
+    texts = ((*prompt, *output.token_ids)[:longest] for output in result.outputs)
+    return [Passage(text, max(0, len(text) - len(prompt))) for text in texts]
+
+
+def _scored(engine: Engine, wanted: dict[Run, list[Passage]]) -> Iterator[tuple[Run, list[Score]]]:
+    """Equal passages are scored once, so identical texts get one score on any device."""
+    distinct = dict.fromkeys(chain.from_iterable(wanted.values()))
+    found = tqdm(scores(engine, distinct), "scoring", len(distinct), leave=False, disable=None)
+    known = dict(zip(distinct, found, strict=True))
+    return ((run, [known[each] for each in passages]) for run, passages in wanted.items())

@@ -1,0 +1,136 @@
+"""A comparison's figures. `--json` prints these classes, so their fields are a stored format."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from engine.batch.input_row import RowId
+from engine.core import Engine
+from engine.detokenizer import Vocabulary
+from engine.evaluate.paired import Change, paired_change
+from engine.evaluate.trial import Run, Trial
+from engine.options.evaluate import CompareOptions
+
+
+@dataclass(frozen=True)
+class Figures:
+    """A list has A's figure, then B's."""
+
+    texts: int
+    identical: int
+    median_first_difference: float | None  # among the texts that differ
+    tokens: list[int]
+    tokens_per_second: list[float]
+    speedup: float | None
+    acceptance: list[float | None]  # None where nothing was drafted
+
+
+@dataclass(frozen=True)
+class Difference:
+    id: RowId
+    sample: int
+    position: int  # in the output, from 0
+    token_ids: list[int | None]  # None where a text had ended
+    tokens: list[str | None]
+
+
+@dataclass(frozen=True)
+class Failure:
+    id: RowId
+    error: str
+
+
+@dataclass(frozen=True)
+class Report:
+    settings: dict[str, list[Any]]  # those that differ
+    model_backend: list[str]
+    sampler_backend: list[str]
+    overall: Figures
+    groups: dict[str, Figures]
+    prompts: Change | None  # the same tokens, scored by each set-up
+    replies: Change | None  # each set-up's own, scored by A
+    differences: list[Difference]  # the earliest first
+    failed: list[Failure]  # rows that are in no figure
+
+
+def of(
+    trials: list[Trial], settings: dict[str, list[Any]], engines: list[Engine], is_grouped: bool
+) -> Report:
+    sound = [trial for trial in trials if not trial.error]
+    groups = defaultdict(list)
+    for trial in sound if is_grouped else ():
+        groups[trial.group].append(trial)
+    differences = _differences(sound, engines[0].requests.vocabulary)
+    return Report(
+        settings,
+        [engine.stats.model_backend for engine in engines],
+        [engine.stats.sampler_backend for engine in engines],
+        _figures(sound),
+        {name: _figures(own) for name, own in groups.items()},
+        paired_change([[run.prompt_scores for run in trial.runs] for trial in sound]),
+        paired_change([[run.reply_scores for run in trial.runs] for trial in sound]),
+        sorted(differences, key=lambda each: each.position),
+        [Failure(trial.id, error) for trial in trials if (error := trial.error)],
+    )
+
+
+def misses(report: Report, options: CompareOptions) -> list[str]:
+    """The thresholds that were not met. One that could not be measured is not met."""
+    found, overall = [], report.overall
+    if (least := options.min_identical) is not None and overall.identical / overall.texts < least:
+        found.append(
+            f"{overall.identical} of {overall.texts} texts are identical, "
+            f"and --min-identical is {least:g}"
+        )
+    if (least := options.min_speedup) is not None and (overall.speedup or 0) < least:
+        found.append(f"the speed-up is {overall.speedup or 0:.3f}, and --min-speedup is {least:g}")
+    if (most := options.max_perplexity_change) is not None:
+        for name, each in {"prompts": report.prompts, "replies": report.replies}.items():
+            if each and abs(each.change) > most:
+                found.append(
+                    f"the perplexity of the {name} moved by {each.change:+.3g}, "
+                    f"and --max-perplexity-change is {most:g}"
+                )
+        if not (report.prompts or report.replies):
+            found.append("no token was scored, so --max-perplexity-change cannot be judged")
+    return found
+
+
+def _figures(trials: list[Trial]) -> Figures:
+    partings = [parting for trial in trials for parting in trial.partings()]
+    firsts = [parting for parting in partings if parting is not None]
+    sides = ([trial.runs[side] for trial in trials] for side in (0, 1))
+    tokens, rates, acceptance = map(list, zip(*map(_speed, sides), strict=True))
+    return Figures(
+        len(partings),
+        len(partings) - len(firsts),
+        statistics.median(firsts) if firsts else None,
+        tokens,
+        rates,
+        rates[1] / rates[0] if all(rates) else None,
+        acceptance,
+    )
+
+
+def _speed(runs: list[Run]) -> tuple[int, float, float | None]:
+    outputs = [output for run in runs for output in run.result.outputs]
+    tokens = sum(len(output.token_ids) for output in outputs)
+    drafted = sum(output.drafted_tokens for output in outputs)
+    accepted = sum(output.accepted_tokens for output in outputs)
+    return (
+        tokens,
+        tokens / sum(run.seconds for run in runs),
+        accepted / drafted if drafted else None,
+    )
+
+
+def _differences(trials: list[Trial], vocabulary: Vocabulary) -> Iterator[Difference]:
+    for trial in trials:
+        for sample, at in enumerate(trial.partings()):
+            if at is not None:
+                texts = (run.result.outputs[sample].token_ids for run in trial.runs)
+                ids = [text[at] if at < len(text) else None for text in texts]
+                spelled = [None if each is None else vocabulary.spell(each) for each in ids]
+                yield Difference(trial.id, sample, at, ids, spelled)

@@ -1,0 +1,42 @@
+"""How likely a model finds some tokens after others. It is the step loop that computes this."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import starmap
+from typing import NamedTuple
+
+from engine.core import Engine
+from engine.errors import InputError
+from engine.results import Result
+
+
+class Passage(NamedTuple):
+    """One token longer than the context at most, since its last token is never fed."""
+
+    token_ids: Sequence[int]
+    scored: int  # this many last tokens count, and never the first
+
+
+class Score(NamedTuple):
+    logprob: float  # of all the scored tokens together
+    tokens: int
+    is_greedy: bool  # each of them was the likeliest
+
+
+def scores(engine: Engine, passages: Iterable[Passage]) -> Iterator[Score]:
+    """A score for each passage, in order. One that fails raises InputError."""
+    return map(_score, engine.results(starmap(engine.requests.scoring, passages)))
+
+
+def perplexity_of(logprob: float, tokens: int) -> float:
+    return math.exp(min(-logprob / tokens, 700))  # JSON has no infinity
+
+
+def _score(result: Result) -> Score:
+    if result.error:
+        raise InputError(f"cannot score: {result.error}")
+    parts = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
+    positions = [position for part in parts for position in part or () if position]
+    entries = [entry for position in positions for entry in position.values()]
+    total = math.fsum(entry.logprob for entry in entries)
+    return Score(total, len(entries), all(entry.rank == 1 for entry in entries))
