@@ -61,7 +61,8 @@ class Scheduler:
             # A step yields one token more than it drafts, and all of them must have room.
             lookahead = max(0, min(draft_tokens, sequence.room - 1)) if end == known else 0
             if not self._make_room(sequence, known + lookahead):
-                break
+                # If it was alone, Ctrl-C has lost a block, which the pool recovers now it is empty.
+                return batch or self.schedule(draft_tokens)
             if begins:
                 self._stats.reused_tokens += sequence.cached
             if key := self._pool.next_key(sequence, known):

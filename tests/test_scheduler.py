@@ -129,3 +129,12 @@ def test_a_request_beside_or_after_one_whose_cache_holds_nan_is_unharmed(plain, 
     assert tiny.ids([before, after]) == expected
     llm.generate([[9] * 100], params)
     assert tiny.ids(llm.generate(PROMPTS[:2], params)) == expected
+
+
+def test_a_block_that_was_lost_beside_a_paused_stream_costs_no_request(target, plain):
+    llm = tiny.load(target, kv_cache_tokens=64)
+    params = SamplingParams(seed=1, max_tokens=60, ignore_eos=True)
+    paused = llm.stream([5], params)
+    next(paused)
+    llm._engine.loop.pool._take()  # as when Ctrl-C comes before the block reaches its table
+    assert tiny.ids(llm.generate([[6]], params)) == tiny.ids(plain.generate([[6]], params))
