@@ -3,7 +3,6 @@
 import ctypes
 import os
 import signal
-import subprocess
 import sys
 
 import pytest
@@ -11,10 +10,11 @@ import torch
 
 from engine.sampling import SamplingBatch, SamplingParams, cuda, sample
 from tests import backends, emulator
+from tests.native_builds import ROOT, run_sanitized
 
 BARRIERS = [
     f"csrc/cuda/{file.name}:{number}"
-    for file in sorted((emulator.ROOT / "csrc" / "cuda").iterdir())
+    for file in sorted((ROOT / "csrc" / "cuda").iterdir())
     for number, line in enumerate(file.read_text().splitlines(), 1)
     if "__syncthreads()" in line
 ]
@@ -82,21 +82,6 @@ def test_the_copies_that_a_real_gpu_gets_keep_their_layout(monkeypatch):
     batch = SamplingBatch([SamplingParams(seed=1, presence_penalty=-3)] * 4, None, [[7, 9]] * 4)
     expected = sample(logits, batch, backend="reference").token_ids
     assert sample(logits, batch, backend="cuda").token_ids.equal(expected)
-
-
-def run_sanitized(*arguments):
-    runtimes = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    variables = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    return subprocess.run(
-        [sys.executable, *arguments],
-        env=os.environ | variables | {emulator.SANITIZE: "1"},
-        cwd=emulator.ROOT,
-        capture_output=True,
-        text=True,
-    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads ASan's runtime")

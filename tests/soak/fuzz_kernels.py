@@ -1,0 +1,96 @@
+"""Random calls of the models' kernels. A sound row must keep its bits beside hostile ones."""
+
+from collections import Counter
+
+import torch
+
+from engine.modeling.attention import LayerShape, Scoring
+from engine.modeling.kernels.abi import FORMATS
+from engine.modeling.kernels.program import Norm, Program
+from engine.modeling.layout import Feed
+from tests.exact import bits, threads
+from tests.modeling.kernel_calls import Texts, layout_of, linear, packed
+from tests.soak.hostile import hostile_rows
+
+
+def fuzz(rng, shapes):
+    counts = Counter()
+    for _ in range(shapes):
+        kernel = rng.choice(
+            [_linear, _linear, _embedding, _norm, _rotation, _attention, _attention]
+        )
+        Program.may_use_vnni = rng.random() < 0.5
+        with threads(rng.choice([1, 1, 2, 3])):
+            kernel(rng)
+        counts[f"shapes of {kernel.__name__[1:]}"] += 1
+    return dict(sorted(counts.items()))
+
+
+def _size(rng, *limits):
+    return rng.randint(1, rng.choice(limits))
+
+
+def _matrix(rng, outputs, inputs, is_gated=False):
+    shape, dtype = (outputs * (1 + is_gated), inputs), rng.choice(FORMATS)
+    weights = hostile_rows(rng, *shape) if rng.random() < 0.3 else torch.randn(shape)
+    weights = weights.to(rng.choice(FORMATS[:3]))
+    if rng.random() < 0.5:
+        weights = weights.T.contiguous().T
+    return packed(weights, dtype, torch.randn(shape[0]) if rng.random() < 0.5 else None, is_gated)
+
+
+def _check_rows(rng, width, run):
+    """`run` takes rows, and the number of the first."""
+    x = hostile_rows(rng, _size(rng, 3, 14, 80), width)
+    x[row := rng.randrange(len(x))] = torch.randn(width)
+    assert bits(run(x, 0)[row]) == bits(run(x[row : row + 1].clone(), row)[0])
+
+
+def _linear(rng):
+    inputs, is_gated, gelu = _size(rng, 5, 70, 300, 2200), rng.random() < 0.3, rng.random() < 0.3
+    matrix = _matrix(rng, _size(rng, 5, 70, 200), inputs, is_gated)
+    _check_rows(rng, inputs, lambda x, _: linear(x, matrix, gelu=gelu))
+
+
+def _embedding(rng):
+    size, width, do = _size(rng, 5, 200), _size(rng, 5, 200), Program()
+    ids = [size - 1, *rng.choices(range(size), k=rng.randrange(size))]
+    x = do.embed(_matrix(rng, size, width))
+    do.finish(do.wanted(do.embed(_matrix(rng, len(ids), width), by_position=True, add_to=x)))
+    whole = do.run(layout=layout_of(Feed(ids, 0, range(13), drawn=len(ids))))
+    assert bits(do.run(layout=layout_of(Feed(ids, 0, range(13), drawn=1)))) == bits(whole[-1:])
+
+
+def _norm(rng):
+    size, heads, do = _size(rng, 5, 200), _size(rng, 1, 4), Program()
+    gains, shifts = hostile_rows(rng, 2, size) if rng.random() < 0.3 else torch.randn(2, size)
+    norm = Norm(gains, rng.choice([None, shifts]), rng.choice([0, 1e-5, 1e30]))
+    do.finish(do.norm(do.given(size * heads), norm))
+    _check_rows(rng, size * heads, lambda x, _: do.run(x))
+
+
+def _rotation(rng):
+    half, do, start = _size(rng, 5, 70), Program(), rng.choice([0, 1000, 100_000])
+    width = 2 * half * _size(rng, 1, 4)
+    frequencies = hostile_rows(rng, 1, half)[0] if rng.random() < 0.3 else torch.rand(half)
+    x = do.linear(do.given(width), packed(torch.eye(width), torch.float32))
+    do.finish(do.rotate(x, do.angles(frequencies, rng.choice([1, 1e30]))))
+
+    def run(x, first):
+        return do.run(x, layout=layout_of(Feed([0] * len(x), start + first, range(7000))))
+
+    _check_rows(rng, width, run)
+
+
+def _attention(rng):
+    shape = LayerShape(_size(rng, 3), _size(rng, 5, 140), _size(rng, 5, 140))
+    lengths = [_size(rng, 3, 40, 130) for _ in range(rng.randint(2, 4))]
+    texts = Texts(lengths, shape, group=_size(rng, 1, 8))
+    window, softcap = rng.choice([None, 1, 21, 2**40]), rng.choice([None, 1e-30, 30])
+    scoring = Scoring(rng.choice([0.1, 1e-30, 1e30]), window, softcap)
+    sound = texts.attend(texts.native(), scoring, max(lengths))[: lengths[0]]
+    for numbers in texts.numbers[1:]:
+        for x in rng.sample(numbers, rng.randint(1, 3)):
+            x.copy_(hostile_rows(rng, len(x), x[0].numel()).view_as(x))
+    chunk = rng.randint(-(-max(lengths) // 8), max(lengths))
+    assert bits(texts.attend(texts.native(), scoring, chunk)[: lengths[0]]) == bits(sound)

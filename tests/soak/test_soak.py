@@ -1,0 +1,61 @@
+"""The short form of scripts/soak, and proof that each of its checks can fail."""
+
+import sys
+
+import pytest
+
+from engine import blocks, native
+from engine.modeling import layout
+from engine.sampling import gate
+from tests.soak import fuzz, rounds
+
+
+def test_a_short_soak_meets_every_kind_of_trouble_and_keeps_every_promise(tmp_path):
+    counts = rounds.soak(tmp_path, seed=0, tokens=8000)
+    del counts[rounds.GROWTH]
+    assert len(counts) == 16 and all(counts.values()), counts
+
+
+def open_gate(patch):
+    patch.setattr(gate, "passes", lambda ids, status, size: status == 0)
+    patch.setattr(layout, "first_illegal", lambda ids, size: None)
+    patch.setattr(gate.Draws, "token", lambda draws, row: int(draws._read(row)[2]) % 259)
+
+
+def wrong_redraw(patch):
+    patch.setattr(gate.Draws, "_draw_again", lambda draws, row: (0, 5))
+
+
+def lost_block(patch):
+    def leaky(pool, sequence, release=blocks.BlockPool.release):
+        release(pool, sequence)
+        del pool._free[:1]
+
+    patch.setattr(blocks.BlockPool, "release", leaky)
+
+
+def leak(patch):
+    kept, play = [], rounds.Rig.round
+    patch.setattr(rounds.Rig, "round", lambda *each: (play(*each), kept.append(b"x" * 40_000_000)))
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        (open_gate, "an embedding saw"),
+        (wrong_redraw, "changed"),
+        (lost_block, "a block was lost"),
+        (leak, "the memory grew"),
+    ],
+)
+def test_the_soak_finds_a_fault_that_is_put_in(tmp_path, monkeypatch, fault, complaint):
+    fault(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):
+        rounds.soak(tmp_path, seed=0, tokens=1000, setups=rounds.SETUPS[:1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads ASan's runtime")
+def test_a_short_fuzz_is_clean_and_then_asan_sees_a_read_one_logit_too_far():
+    run = fuzz.run(native.supported_instruction_sets()[-1], 0, 50_000, 60, "overrun")
+    assert "sampler rows" in run.stdout and "shapes of attention" in run.stdout, run.stderr[-3000:]
+    assert "heap-buffer-overflow" in run.stderr
