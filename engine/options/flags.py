@@ -49,6 +49,7 @@ class CommandLine:
         # A config that was written for generating serves every command.
         self._options = by_name(Call.groups().values()) | own
         self.files: list[str] = []  # all that were read
+        self._read: dict[str, dict[str, Any]] = {}
         given = vars(namespace)
         self.configs, self.against = given.pop("config", []), given.pop("against", [])
         self._flags = {name: self._checked(own[name], value) for name, value in given.items()}
@@ -57,7 +58,9 @@ class CommandLine:
         """The checked values that these configs and the flags set."""
         values: dict[str, Any] = {}
         for config in configs:
-            values |= with_one_form(read_config(locate(config), self._options, self.files))
+            if config not in self._read:  # a pipe gives its text only once
+                self._read[config] = read_config(locate(config), self._options, self.files)
+            values |= with_one_form(self._read[config])
         return values | with_one_form(self._flags)
 
     def _checked(self, option: Option, value: Any) -> Any:

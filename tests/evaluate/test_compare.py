@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import random
 from xml.etree import ElementTree
 
@@ -146,6 +147,16 @@ def test_against_changes_the_first_set_up_unless_it_has_a_model(compare, target)
         (f"model: {target}\ntop_p: 0.5", {"top_k": [9, 0], "top_p": [1, 0.5]}),
     ]:
         assert compare(b, "--json", a="top_k: 9").records[0]["settings"] == settings
+
+
+def test_a_config_may_be_a_pipe(compare):
+    pipe, feed = os.pipe()
+    os.write(feed, b"top_k: 2")
+    os.close(feed)
+    assert compare("", "--json", "--against", f"/dev/fd/{pipe}").records[0]["settings"] == {
+        "top_k": [0, 2]
+    }
+    os.close(pipe)
 
 
 def test_one_set_ups_chat_and_seed_hold_for_both(compare, target):
