@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import yaml
 from bench import machine
-from engine_bench import contenders, memory, perplexity, speed
-from engine_bench.inputs import read_questions, read_tokens
+from engine_bench import contenders, memory, speed
+from engine_bench.inputs import read_questions
 from engine_bench.job import TEMPERATURE, TOP_P
 from engine_bench.models import Model
 from engine_bench.plan import Plan
@@ -30,9 +30,8 @@ SUITES = {
     "file-one": speed.file_one,
     "file-batch": speed.file_batch,
     "memory": memory.suite,
-    "perplexity": perplexity.suite,
 }
-NEEDS = {"file-one": "prompts", "file-batch": "prompts", "perplexity": "text"}
+NEED_PROMPTS = {"file-one", "file-batch"}
 SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 STAND_INS = "openai-community/gpt2-medium", "distilbert/distilgpt2"
 
@@ -54,11 +53,14 @@ def engine_option(text: str) -> tuple[str, Any]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add, names = parser.add_argument, contenders.NAMES
-    add("--suite", nargs="+", choices=SUITES, help="by default, all whose files are given")
+    add(
+        "--suite",
+        nargs="+",
+        choices=SUITES,
+        help="by default, all but the file suites, if --prompts is unset",
+    )
     add("--only", nargs="+", choices=names, metavar="NAME", help=f"of {', '.join(names)}")
     add("--prompts", type=Path, metavar="FILE.jsonl", help='a "prompt" a line, for the file suites')
-    add("--text", type=Path, metavar="FILE.txt", help="for the perplexity suite")
-    add("--text-tokens", type=int, default=4096, help="how many of it to score (%(default)s)")
     add("--rounds", type=int, help="turns each; by default 1 to 7, and the fewest for the slowest")
     add("--batch-size", type=int, help="prompts at once, in place of a suite's own number")
     add("--new-tokens", type=int, help="for each prompt, in place of a suite's own number")
@@ -71,11 +73,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--store", type=Path, default=store, help="keeps converted models (build/bench)")
     args = parser.parse_args()
 
-    missing = {suite: flag for suite, flag in NEEDS.items() if not getattr(args, flag)}
+    missing = set() if args.prompts else NEED_PROMPTS
     args.suite = args.suite or [suite for suite in SUITES if suite not in missing]
-    for suite in sorted(missing.keys() & args.suite):
-        parser.error(f"the {suite} suite needs --{missing[suite]}")
-    floors = {"rounds": 1, "batch_size": 1, "threads": 1, "new_tokens": 2, "text_tokens": 2}
+    for suite in sorted(missing.intersection(args.suite)):
+        parser.error(f"the {suite} suite needs --prompts")
+    floors = {"rounds": 1, "batch_size": 1, "threads": 1, "new_tokens": 2}
     for flag, least in floors.items():
         if (value := getattr(args, flag)) is not None and value < least:
             parser.error(f"--{flag.replace('_', '-')} must be at least {least}")
@@ -110,8 +112,6 @@ def make_plan(args: argparse.Namespace) -> Plan:
         batch_size=args.batch_size,
         new_tokens=args.new_tokens,
         questions=read_questions(args.prompts, [large, small], new_tokens) if args.prompts else [],
-        text=read_tokens(args.text, small) if args.text else [],
-        text_tokens=args.text_tokens,
     )
 
 

@@ -154,21 +154,6 @@ def test_the_workloads_have_their_stated_sizes(bench, model):
     assert first[0][0] != second[0][0]
 
 
-def test_perplexity_is_that_of_transformers_loss(bench, run, model, folders, tmp_path):
-    text = "Sixteen letters.Then more of it."
-    tables = run("--suite", "perplexity", "--text", written(tmp_path, text.encode()))
-    ids = torch.tensor([model.encode(text)])
-    loss = bench.with_transformers.network(folders[1], "float32")(ids, labels=ids).loss
-    plain, int8 = (float(row["perplexity"]) for row in tables["perplexity"].values())
-    assert plain == pytest.approx(loss.exp().item(), rel=1e-4)
-    assert plain != int8 == pytest.approx(plain, rel=0.2)
-
-
-def test_perplexity_windows_spread_over_the_text(bench):
-    windows = bench.perplexity.spread_windows(list(range(4000)), 1100)
-    assert windows == [list(range(512)), list(range(2000, 2512))]
-
-
 def test_peak_memory_is_that_of_a_fresh_process_at_its_height(bench, tmp_path, monkeypatch):
     (tmp_path / "hog.py").write_text(
         "class Recipe:\n    def load(self):\n        b'x' * 100_000_000\n        return str\n"
@@ -205,7 +190,7 @@ def test_a_derived_file_is_written_once_and_never_by_half(model):
         ("--new-tokens 1", "--new-tokens must be at least 2"),
         ("--new-tokens 5000", "do not fit .* context of 2,048"),
         ("--suite file-one", "needs --prompts"),
-        ("--suite perplexity", "needs --text"),
+        ("--suite file-one", "needs --prompts"),
         ("--only nobody", "invalid choice"),
         ("--option draft_tokens", "expected NAME=VALUE"),
         ("--option draft_token=4", "did you mean draft_tokens"),
@@ -213,7 +198,7 @@ def test_a_derived_file_is_written_once_and_never_by_half(model):
         ("--option draft=[", "--option"),
         ("--models ./no/such/model x", "cannot load ./no/such/model"),
         ("--prompts missing.jsonl", "cannot read missing.jsonl"),
-        ("--text .", "cannot read .: Is a directory"),
+        ("--prompts .", "cannot read .: Is a directory"),
     ],
 )
 def test_flags_that_cannot_work_are_refused(refusal, flags, message):
@@ -221,25 +206,22 @@ def test_flags_that_cannot_work_are_refused(refusal, flags, message):
 
 
 @pytest.mark.parametrize(
-    ("flag", "data", "message"),
+    ("data", "message"),
     [
-        ("--prompts", b" \n\n", " is empty"),
-        ("--prompts", b'{"prompt": "caf\xe9"}', " is not valid text"),
-        ("--prompts", GOOD + b'\n{"prompt": "cut', ", line 3: not valid JSON"),
-        ("--prompts", b"[" * 10**5, ", line 1: not valid JSON"),
-        ("--prompts", b'["Why?"]', ", line 1: expected an object"),
-        ("--prompts", GOOD + b'{"prompt": 7}', ", line 2: expected an object"),
-        ("--prompts", b'{"prompt": "\\ud800"}', ", line 1: the prompt is not valid Unicode"),
-        ("--prompts", GOOD + b'{"prompt": "%b"}' % (b"a" * 3000), ", line 2: a prompt of 3,0"),
-        ("--text", b"", " is empty"),
-        ("--text", b"caf\xe9s", " is not valid text"),
-        ("--text", b"a", " must hold at least two tokens"),
+        (b" \n\n", " is empty"),
+        (b'{"prompt": "caf\xe9"}', " is not valid text"),
+        (GOOD + b'\n{"prompt": "cut', ", line 3: not valid JSON"),
+        (b"[" * 10**5, ", line 1: not valid JSON"),
+        (b'["Why?"]', ", line 1: expected an object"),
+        (GOOD + b'{"prompt": 7}', ", line 2: expected an object"),
+        (b'{"prompt": "\\ud800"}', ", line 1: the prompt is not valid Unicode"),
+        (GOOD + b'{"prompt": "%b"}' % (b"a" * 3000), ", line 2: a prompt of 3,0"),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_bad_file_is_refused_before_any_suite_runs(refusal, tmp_path, flag, data, message):
+def test_a_bad_file_is_refused_before_any_suite_runs(refusal, tmp_path, data, message):
     path = written(tmp_path, data)
-    assert f"{path}{message}" in refusal(flag, path)
+    assert f"{path}{message}" in refusal("--prompts", path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -249,4 +231,3 @@ def test_encodings_and_line_ends_change_nothing(bench, model, tmp_path, encoding
     text = "\n\n".join(json.dumps({"prompt": each}, ensure_ascii=False) for each in questions)
     path = written(tmp_path, text.replace("\n", newline).encode(encoding))
     assert sorted(bench.inputs.read_questions(path, [model], 3)) == questions
-    assert bench.inputs.read_tokens(path, model) == model.encode(text)

@@ -1,4 +1,4 @@
-"""Reads the files that the command line names. A bad one is refused before anything is timed."""
+"""Reads the file of --prompts. A bad one is refused before anything is timed."""
 
 import io
 import json
@@ -8,13 +8,6 @@ from pathlib import Path
 
 from engine.errors import InputError
 from engine_bench.models import Model
-
-
-def read_tokens(path: Path, model: Model) -> list[int]:
-    tokens = model.encode(_read(path))
-    if len(tokens) < 2:
-        raise InputError(f"{path} must hold at least two tokens")
-    return tokens
 
 
 def read_questions(path: Path, models: Sequence[Model], new_tokens: int) -> list[str]:

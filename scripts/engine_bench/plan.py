@@ -20,8 +20,6 @@ class Plan:
     batch_size: int | None
     new_tokens: int | None
     questions: list[str]  # of --prompts
-    text: list[int]  # of --text, in the small model's tokens
-    text_tokens: int  # how many of them to score
 
     def chosen(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if self.only is None or name in self.only]
