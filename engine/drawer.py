@@ -26,7 +26,7 @@ class Drawer:
         logits = self.runner.forward(feeds)
         in_both_models = min(self.runner.vocab_size, self.target_vocab_size)
         fitted = self._as_wide_as_target(logits[: len(rows)])
-        return logits, self.gate.draw(fitted, rows, bitmask, in_both_models, readback)
+        return logits, Draws(self.gate, fitted, rows, bitmask, in_both_models, readback)
 
     def _as_wide_as_target(self, logits: Tensor) -> Tensor:
         """So that settings fit a draft's row, and a drafted id fits the target."""

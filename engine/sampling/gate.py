@@ -37,26 +37,17 @@ def passes(token_ids: Tensor, status: Tensor, vocab_size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Gate:
-    """The engine's only way to the sampler."""
+    """Which backend the gate calls, and where it counts that one's faults."""
 
     backend: str
     stats: Stats
 
-    def draw(
-        self,
-        logits: Tensor,
-        rows: SamplingBatch,
-        bitmask: Tensor | None,
-        vocab_size: int,
-        readback: Readback,
-    ) -> "Draws":
-        return Draws(self, logits, rows, bitmask, vocab_size, readback)
-
 
 class Draws:
-    """One sampler call. On the device, `safe_ids` has a 0 in place of each id that did not pass.
+    """One sampler call, and the engine's only way to one.
 
-    The host judges a row when it reads it, so an unread one may hold anything.
+    On the device, `safe_ids` has a 0 in place of each id that did not pass. The host judges a row
+    when it reads it, so an unread one may hold anything.
     """
 
     def __init__(
