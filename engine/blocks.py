@@ -31,7 +31,7 @@ class BlockPool:
     """
 
     def __init__(self, blocks: int, shares_prefixes: bool, spare: int) -> None:
-        self._size, self._spare = blocks, spare
+        self.size, self._spare = blocks, spare
         self.shares_prefixes = shares_prefixes
         self.tables: dict[Sequence, Table] = {}
         self._start_afresh()
@@ -42,7 +42,7 @@ class BlockPool:
 
     def table(self, sequence: Sequence) -> Table:
         if sequence not in self.tables:
-            if not self.tables and (self._holders or self._available < self._size):
+            if not self.tables and (self._holders or self._available < self.size):
                 self._start_afresh()
             self.tables[sequence] = Table()
         return self.tables[sequence]
@@ -113,7 +113,7 @@ class BlockPool:
 
     @property
     def _available(self) -> int:
-        return self._size - self._touched + len(self._free) + len(self._idle)
+        return self.size - self._touched + len(self._free) + len(self._idle)
 
     def _start_afresh(self) -> None:
         self._prefixes = PrefixCache()
@@ -130,7 +130,7 @@ class BlockPool:
     def _take(self) -> int:
         if self._free:
             block = self._free.pop()
-        elif self._touched < self._size and len(self._idle) <= self._spare:
+        elif self._touched < self.size and len(self._idle) <= self._spare:
             block = self._touched
             self._touched += 1
         else:

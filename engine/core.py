@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from engine.blocks import BlockPool, blocks_for
 from engine.decoder import Decoder
@@ -15,12 +14,7 @@ from engine.results import Result, Stats
 from engine.running_batch import RunningBatch
 from engine.sampling.gate import Gate
 from engine.sequence import Sequence
-from engine.spec_decode.auto_length import LENGTHS, AutoLength
-from engine.spec_decode.draft_model import DraftModel
-from engine.spec_decode.early_stop import EarlyStop
-from engine.spec_decode.ngram import NgramDraft
-from engine.spec_decode.proposal import Proposer
-from engine.spec_decode.self_draft import SelfDraft
+from engine.spec_decode.drafts import drafting_for
 
 
 class Engine:
@@ -33,32 +27,13 @@ class Engine:
         self.requests = plan.request_builder()
         blocks = blocks_for(self.requests.cache_tokens)
         self.stats = Stats(plan.backend, target.backend)
-        gate = Gate(plan.backend, self.stats)
         pool = BlockPool(blocks, options.prefix_cache, plan.spare_blocks or blocks)
         runner = target.runner(networks[target], blocks)
-        is_free_to_read = plan.device.type == "cpu" and plan.backend != "cuda"
-        early_stop = EarlyStop() if draft and is_free_to_read else None
-        proposer: Proposer | None = None
-        if draft and options.draft == "self":
-            drawer = Drawer(replace(runner, network=networks[draft]), gate, target.vocab_size)
-            proposer = SelfDraft(drawer, draft.context, pool, early_stop)
-        elif draft:
-            drawer = Drawer(draft.runner(networks[draft], blocks), gate, target.vocab_size)
-            proposer = DraftModel(drawer, draft.context, pool, early_stop)
-        elif options.draft == "ngram":
-            proposer = NgramDraft(target.vocab_size, plan.device)
-        drawer = Drawer(runner, gate, target.vocab_size)
-
+        drawer = Drawer(runner, Gate(plan.backend, self.stats), target.vocab_size)
+        proposer, most, auto = drafting_for(plan, networks[draft] if draft else None, drawer, pool)
         running, vocabulary = RunningBatch(plan.device), self.requests.vocabulary
         decoder = Decoder(drawer, proposer, running, vocabulary, plan.candidate_window)
-        most = LENGTHS[-1] if plan.draft_tokens is None else plan.draft_tokens
-        auto = None
-        if proposer and plan.draft_tokens is None:
-            share = draft.weight_bytes / target.weight_bytes if draft else 0
-            auto = AutoLength(proposer, share, early_stop)
-        self.loop = StepLoop(
-            decoder, pool, options.max_batch_size, most if proposer else 0, auto, self.stats
-        )
+        self.loop = StepLoop(decoder, pool, options.max_batch_size, most, auto, self.stats)
 
     def results(self, requests: Iterable[Request], window: float = math.inf) -> Iterator[Result]:
         """A result for each request, in order. Requests are read as the batch has room for them,
