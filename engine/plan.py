@@ -70,7 +70,7 @@ class Plan:
 
     def _choose_draft(self) -> Checkpoint | None:
         options, target = self.options, self.target
-        name, revision = options.draft, None
+        name = options.draft
         if name is None or name in ("none", "ngram"):
             return None
         in_int8 = options.draft_quantize == "int8"
@@ -83,10 +83,8 @@ class Plan:
                 message = "draft self cannot pay, since it is no smaller than the model"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
                 return target
-            name, revision = str(options.model), options.revision
-        draft = Checkpoint(
-            "draft", name, revision, options.dtype, self.device, self.context, in_int8
-        )
+            return target.as_own_draft(str(options.model))
+        draft = Checkpoint("draft", name, None, options.dtype, self.device, self.context, in_int8)
         require_one_tokenizer(target, draft)
         return draft
 

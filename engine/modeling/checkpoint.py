@@ -1,25 +1,27 @@
 """A model as Transformers describes it. What can be refused without weights is refused first."""
 
-import json
+import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import (
-    CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
-    AutoTokenizer,
     GenerationConfig,
-    PreTrainedConfig,
 )
 
 from engine.errors import InputError, one_line
 from engine.modeling.attention import Attention, LayerShape, ReferenceAttention
+from engine.modeling.description import (
+    context_of,
+    read_config,
+    read_end_and_start_ids,
+    read_tokenizer,
+)
 from engine.modeling.files import ModelFiles
 from engine.modeling.forward import Model, TransformersNetwork
 from engine.modeling.gpu_attention import gpu_attention
@@ -55,11 +57,11 @@ class Checkpoint:
         self._device, self._quantize = device, quantize
         with self._explaining("cannot load"):
             self._files = ModelFiles(name, revision)
-            config = _read_config(self._files)
+            config = read_config(self._files)
             self.dtype = _choose_dtype(dtype, config, device)
-            self.tokenizer = _read_tokenizer(self._files)
-            ends, starts = _read_end_and_start_ids(self._files, config, self.tokenizer)
-            context = _context(config.get_text_config(), limit)
+            self.tokenizer = read_tokenizer(self._files)
+            ends, starts = read_end_and_start_ids(self._files, config, self.tokenizer)
+            context = context_of(config.get_text_config(), limit)
         self.name = self._files.name
         self.obstacle = _obstacle_to_kernels(device, self.dtype)
         if quantize and self.obstacle:
@@ -91,6 +93,14 @@ class Checkpoint:
     @property
     def cache_bytes_per_token(self) -> int:
         return sum(shape.numbers_per_token for shape in self.shapes) * self.dtype.itemsize
+
+    def as_own_draft(self, name: str) -> Self:
+        """This model in 8 bits. Nothing is read again."""
+        draft = copy.copy(self)
+        draft.label, draft._quantize = f"draft {name}", True
+        if self.backend == "lean":
+            draft.weight_bytes = int(self._skeleton.num_parameters() * INT8_BYTES)
+        return draft
 
     def revision(self) -> str:
         with self._explaining("cannot load"):
@@ -174,54 +184,6 @@ def _obstacle_to_kernels(device: torch.device, dtype: torch.dtype) -> InputError
     return None
 
 
-def _read_config(files: ModelFiles) -> Any:
-    settings = PreTrainedConfig.get_config_dict(files.folder)[0]
-    if named := settings.get("transformers_weights"):
-        raise InputError(f"its config.json names {named} as weights, and only the usual names load")
-    if (model_type := settings.get("model_type")) not in CONFIG_MAPPING:
-        raise InputError(
-            f"unsupported architecture {model_type}: Transformers does not define it, "
-            "and remote code never runs"
-        )
-    return AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-
-
-def _read_tokenizer(files: ModelFiles) -> Any:
-    if not files.has_tokenizer:
-        return None  # AutoTokenizer would make up an empty one
-    try:
-        return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
-    except Exception as error:
-        raise InputError(f"its tokenizer does not load: {one_line(error)}") from error
-
-
-def _read_end_and_start_ids(
-    files: ModelFiles, config: Any, tokenizer: Any
-) -> tuple[list[int], list[int]]:
-    """Nothing else in a generation config counts, so nothing else in it can fail the load."""
-    path = files.folder / "generation_config.json"
-    try:
-        is_own = path.is_file()
-        settings = (
-            json.loads(path.read_bytes())
-            if is_own
-            else GenerationConfig.from_model_config(config).to_dict()
-        )
-    except ValueError as error:
-        raise InputError(f"its {path.name} does not load: {error}") from None
-    if tokenizer is not None:
-        settings["bos_token_id"] = tokenizer.bos_token_id
-
-    def ids(key: str) -> list[int]:
-        value = settings.get(key)
-        listed = [] if value is None else value if isinstance(value, list) else [value]
-        if any(type(token) is not int for token in listed):
-            raise InputError(f"its {key} must be one or more token ids, not {value!r}")
-        return listed
-
-    return ids("eos_token_id"), ids("bos_token_id")
-
-
 def _choose_dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
     if name != "auto":
         chosen: torch.dtype = getattr(torch, name)
@@ -239,17 +201,3 @@ def _skeleton(config: Any, dtype: torch.dtype) -> Model:
         return AutoModelForCausalLM.from_config(
             config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
         ).eval()
-
-
-def _context(config: Any, limit: int | None) -> int | None:
-    """The most tokens that the model takes, within `limit`.
-
-    Past their original length, LongRoPE and dynamic rotary schemes change with the longest sequence
-    in the call, which would tie a text to its batch. For the dynamic one, that length is the limit.
-    """
-    limits = [limit, getattr(config, "max_position_embeddings", None)]
-    rope = getattr(config, "rope_parameters", None) or {}
-    for scheme in [rope, *rope.values()]:  # one scheme, or one for each type of layer
-        if isinstance(scheme, dict) and scheme.get("rope_type") == "longrope":
-            limits.append(scheme["original_max_position_embeddings"])
-    return min((each for each in limits if each and each > 0), default=None)
