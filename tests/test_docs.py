@@ -1,16 +1,107 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import json
+import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
+from engine import cli
 from engine.sampling import SamplingBatch, sample
+from tests import tiny
 
 ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+
+# The command is served by this process, which has torch loaded. Scripts that install, test or time
+# have tests of their own, so here they need only exist.
+PRELUDE = """set -e
+tokenrace() { printf '%s\\0' $# "$@" >&$CALLS; read -r status; return $status; }
+scripts/generate() { tokenrace "$@"; }
+.venv/bin/python() { test -f "$ROOT/$1"; }
+for name in setup test soak gpu-check check-package; do
+  eval "scripts/$name() { test -x \\"\\$ROOT/scripts/$name\\"; }"
+done
+"""
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def examples(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """With the files that the examples name. Folders with tiny models stand in for SmolLM2."""
+    monkeypatch.chdir(tmp_path)
+    network = tiny.model(max_position_embeddings=512)
+    for size in ("360M", "135M"):
+        tiny.save(network, f"HuggingFaceTB/SmolLM2-{size}-Instruct", tiny.byte_tokenizer())
+    for name in ("models", "configs"):
+        Path(name).symlink_to(ROOT / name)
+    rows = [json.dumps({"prompt": "Why?" * count, "category": "ab"[count % 2]}) for count in (1, 2)]
+    files = {
+        "prompts.jsonl": "\n".join(rows),
+        "mt-bench.jsonl": "\n".join(rows),
+        "wikitext-2-test.txt": "A few words of prose.",
+        "tickets.csv": "ticket,body\n1,My parcel is late.\n",
+        "answer.json": '{"type": "boolean"}',
+        "batch.jsonl": examples("docs/openai.md", "json")[0],
+        **{f"part{number}.jsonl": "" for number in range(1, 8)},
+    }
+    for name, text in files.items():
+        Path(name).write_text(text)
+
+
+def serve(script):
+    """Runs a script in bash, and returns its exit status."""
+    calls, theirs = os.pipe()
+    variables = {"CALLS": str(theirs), "ROOT": str(ROOT), "SLURM_ARRAY_TASK_ID": "0"}
+    how = {"stdin": subprocess.PIPE, "pass_fds": [theirs], "env": os.environ | variables}
+    with subprocess.Popen(["bash", "-c", PRELUDE + script], **how) as shell, open(calls) as pipe:
+        os.close(theirs)
+        words = iter(lambda: "".join(iter(lambda: pipe.read(1) or "\0", "\0")), None)
+        while count := next(words):
+            arguments = [next(words) for _ in range(int(count))]
+            # tests/batch/test_ray.py starts Ray, and the harness's own tasks need downloads.
+            arguments += ["--dry-run"] * ("--ray" in arguments)
+            status = harness_call(arguments[2:]) if "lm-eval" in arguments else cli.main(arguments)
+            shell.stdin.write(b"%d\n" % status)
+            shell.stdin.flush()
+    return shell.returncode
+
+
+def harness_call(arguments):
+    from engine.evaluate.harness import TokenraceLM
+
+    flags = dict(zip(arguments[::2], arguments[1::2], strict=True))
+    assert flags.keys() == {"--model", "--model_args", "--tasks"}
+    return not TokenraceLM.create_from_arg_string(flags["--model_args"]).max_length
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "sh")])
+def test_the_commands_succeed(folder, capfd, page):
+    for script in examples(page, "sh"):
+        assert serve(script) == 0, script + capfd.readouterr().err[-2000:]
+        Path("results.jsonl").unlink(missing_ok=True)
+
+
+def test_a_command_that_is_out_of_date_would_be_noticed(folder, capfd):
+    assert serve("tokenrace --config gpt2 --promt Hi\ntrue") == 2
+    assert serve("scripts/soak\n.venv/bin/python scripts/gone.py") == 1
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_each_link_leads_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        text = ((ROOT / page).parent / name if name else ROOT / page).read_text().lower()
+        headings = re.findall("^#+ (.*)", text, re.MULTILINE)
+        assert anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings),
+        ]
 
 
 def run(example):
@@ -19,7 +110,10 @@ def run(example):
     return names
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/sampling.md", "docs/structured.md"])
+# Those of embedding.md are run below, and that of clusters.md in tests/batch/test_ray.py.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and not re.search("embedding|clusters", page)]
+)
 def test_the_python_example_runs(page):
     (example,) = examples(page)
     run(example)

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from engine import SamplingParams
+from engine import SamplingParams, cli
 from engine.options.call import Call
+from engine.options.declare import by_name
+from engine.options.evaluate import CompareOptions, PerplexityOptions
+from engine.options.flags import as_flag
 from tests import tiny
 from tests.command import run
 
@@ -62,6 +65,27 @@ def test_help_shows_every_option_with_its_default_and_needs_no_torch():
         assert "(default:" in entries[option.name.replace("_", "-")]
     assert "(default: 128)" in " ".join(entries["max-tokens"].split())
     assert not re.search(r"\| +(torch|transformers)$", done.stderr, re.MULTILINE)
+
+
+def test_the_tokenrace_command_generates_with_or_without_the_word(capfd, target):
+    call = ["--model", target, "--prompt", "Hi", "--seed", 1, "--max-tokens", 8]
+    texts = {run(capfd, *word, *call, main=cli.main).out for word in ([], ["generate"])}
+    assert texts == {run(capfd, *call).out}
+    assert re.fullmatch(r"tokenrace \d\S+\n", run(capfd, "--version", main=cli.main).out)
+
+
+@pytest.mark.parametrize("name", ["perplexity", "compare"])
+def test_evaluates_help_needs_no_torch(name):
+    command = [sys.executable, "-X", "importtime", "-m", "engine.evaluate", name, "--help"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "--quantize" in done.stdout
+    assert not re.search(r"\| +(torch|transformers)$", done.stderr, re.MULTILINE)
+
+
+def test_the_manual_lists_every_option_of_evaluate():
+    manual = (ROOT / "docs" / "evaluating.md").read_text()
+    names = by_name([PerplexityOptions, CompareOptions])
+    assert [name for name in names if f"`{as_flag(name)}" not in manual] == []
 
 
 def test_the_manual_lists_every_option():

@@ -78,6 +78,30 @@ def test_a_broken_config_is_refused_with_its_file_and_line(config, text, message
         read(config(text))
 
 
+def test_a_shipped_config_is_found_by_name_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "gpt2").mkdir()  # a model's folder
+    values = read("--config", "gpt2", "--config", "creative")
+    assert (values["model"], values["temperature"]) == ("openai-community/gpt2", 0.9)
+    (tmp_path / "creative").write_text("temperature: 2")
+    assert read("--config", "creative") == {"temperature": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("creativ", "did you mean creative"),
+        ("models/gpt2.yaml", "did you mean gpt2"),
+        ("mine.yaml", "built in: gpt2, smollm2, creative"),
+        (".", "is a folder"),
+    ],
+)
+def test_a_config_that_is_not_there_gets_a_hint(tmp_path, monkeypatch, name, hint):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=hint):
+        read("--config", name)
+
+
 def test_later_configs_win_and_flags_win_even_with_zero(config):
     first = config("temperature: 0.7\nseed: 5\ntop_k: 1\nn: 2\nignore_eos: true\nstop: [a]")
     second = config("top_k: 9", "d.yaml")
