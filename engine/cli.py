@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from engine import generate
-from engine.console import start
+from engine.console import BAD_CALL, say, start
 from engine.evaluate import command as evaluate
 
 
@@ -15,6 +15,9 @@ def main(arguments: Sequence[str]) -> int:
             return 0
         case ["evaluate", *rest]:
             return evaluate.main(rest, "tokenrace evaluate")
+        case ["perplexity" | "compare" | "lm-eval" as name, *_]:
+            say(f"error: did you mean tokenrace evaluate {name}?")
+            return BAD_CALL
         case ["generate", *rest] | [*rest]:
             pass
     return generate.main(rest, "tokenrace")

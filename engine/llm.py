@@ -61,13 +61,16 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Iterator[str]:
         """Pieces that join to the text of `generate`. A failed request raises ValueError."""
-        params = sampling_params or SamplingParams()
+        params = SamplingParams() if sampling_params is None else sampling_params
+        if not isinstance(params, SamplingParams):
+            raise TypeError("sampling_params must be a SamplingParams")
         if params.n != 1:
             raise InputError(f"stream takes n=1, not n={params.n}")
         with self._turn:
-            steps = _pieces(self._engine, self._engine.requests.build(prompt, params))
+            request = self._engine.requests.build(prompt, params)
+            steps = _pieces(self._engine, request)
             self._streams.add(steps)
-        return self._in_turns(steps)
+        return self._in_turns(steps, request)
 
     def close(self) -> None:
         """Frees the weights and the cache, whoever still refers to this LLM or to its streams."""
@@ -89,7 +92,7 @@ class LLM:
             raise InputError(_CLOSED)
         return self._loaded
 
-    def _in_turns(self, steps: Generator[str, None, None]) -> Iterator[str]:
+    def _in_turns(self, steps: Generator[str, None, None], request: Request) -> Iterator[str]:
         """The lock is never held while the reader has a piece."""
         try:
             while True:
@@ -98,11 +101,13 @@ class LLM:
                         raise InputError(_CLOSED)
                     piece = next(steps, None)
                 if piece is None:
-                    return
+                    break
                 yield piece
         finally:
             with self._turn:
                 steps.close()
+        if error := request.result().error:  # here, where a traceback holds no engine
+            raise InputError(error)
 
     def _run(self, prompts: Sequence[object], params: Params) -> list[Result]:
         params = SamplingParams() if params is None else params
@@ -118,8 +123,6 @@ class LLM:
 def _pieces(engine: Engine, request: Request) -> Generator[str, None, None]:
     for sequence in request.sequences:
         yield from engine.pieces(sequence)
-    if error := request.result().error:
-        raise InputError(error)
 
 
 def _several(given: Any, part: type) -> list[object]:

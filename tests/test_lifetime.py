@@ -71,6 +71,9 @@ def test_closing_frees_them_under_an_open_stream_and_later_calls_are_refused(tar
     with tiny.load(target, **options) as llm:
         begun, unread, held = llm.stream("Hi", LONG), llm.stream("Ho", LONG), watch(llm)
         next(begun)
+        with pytest.raises(ValueError, match="outside 0 to") as kept:
+            list(llm.stream([-1]))
+    assert kept.value.__traceback__
     assert [each() for each in held] == [None, None]
     for call in (
         begun.__next__,

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from engine.console import quiet_transformers, status_of
-from engine.errors import InputError
+from engine.errors import InputError, one_line
 from engine.evaluate.setups import read_setups
 from engine.evaluate.text import Text
 from engine.extras import require_extra
@@ -73,9 +73,14 @@ def _lm_eval(arguments: Sequence[str], prog: str) -> int:
 
     import engine.evaluate.harness  # noqa: F401 (registers the model)
 
+    flags = {argument.partition("=")[0] for argument in arguments}
+    if flags & {"--model_args", "-a"} and not flags & {"--model", "-M", "--config", "-C"}:
+        arguments = [*arguments, "--model", "tokenrace"]  # the harness would take hf
     before, sys.argv = sys.argv, [prog, *arguments]  # the harness reads nothing else
     try:
         cli_evaluate()
+    except ValueError as error:  # how the harness refuses a call
+        raise InputError(one_line(error)) from None
     finally:
         sys.argv = before
     return 0

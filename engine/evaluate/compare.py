@@ -12,13 +12,13 @@ from tqdm import tqdm
 from engine.batch.input_row import InputRow
 from engine.batch.rows import Rows
 from engine.batch.worker import request_for
-from engine.console import PAST_THRESHOLD, SOME_FAILED, say
+from engine.console import PAST_THRESHOLD, SOME_FAILED, say, warn
 from engine.core import Engine
 from engine.errors import InputError
 from engine.evaluate import report, table
-from engine.evaluate.scoring import Passage, Score, scores
+from engine.evaluate.scoring import Passage, Score, attempted_scores
 from engine.evaluate.setups import differences
-from engine.evaluate.trial import Run, Trial
+from engine.evaluate.trial import SIDES, Run, Trial
 from engine.options.call import Call
 from engine.options.evaluate import CompareOptions
 from engine.options.sampling import SamplingParams
@@ -41,9 +41,9 @@ def run(calls: list[Call], options: CompareOptions) -> int:
 
     turn = TURN_BATCHES * max(call.engine.max_batch_size for call in calls)
     trials = list(tqdm(_generate(engines, groups, turn), "generating", len(pairs), disable=None))
-    if not (sound := [trial for trial in trials if not trial.error]):
+    _score(engines, [trial for trial in trials if not trial.error])
+    if all(trial.error for trial in trials):
         raise InputError(f"every row failed; the first: {trials[0].error}")
-    _score(engines, sound)
 
     found = report.of(trials, differences(calls), engines, is_grouped=bool(options.by))
     write_line(json.dumps(asdict(found)) if options.json else "\n".join(table.lines(found)))
@@ -51,6 +51,11 @@ def run(calls: list[Call], options: CompareOptions) -> int:
         from engine.evaluate import chart
 
         chart.draw(found, options.chart)
+    for side, call, acceptance in zip(SIDES, calls, found.overall.acceptance, strict=True):
+        if call.engine.draft not in (None, "none") and acceptance is None:
+            warn(
+                f"{side} drafted nothing, so its draft was not tried; give --draft-tokens a number"
+            )
     for miss in (misses := report.misses(found, options)):
         say(f"failed: {miss}")
     return PAST_THRESHOLD if misses else SOME_FAILED if found.failed else 0
@@ -128,6 +133,8 @@ def _replies(result: Result, longest: int) -> list[Passage]:
 def _scored(engine: Engine, wanted: dict[Run, list[Passage]]) -> Iterator[tuple[Run, list[Score]]]:
     """Equal passages are scored once, so identical texts get one score on any device."""
     distinct = dict.fromkeys(chain.from_iterable(wanted.values()))
-    found = tqdm(scores(engine, distinct), "scoring", len(distinct), leave=False, disable=None)
+    found = tqdm(
+        attempted_scores(engine, distinct), "scoring", len(distinct), leave=False, disable=None
+    )
     known = dict(zip(distinct, found, strict=True))
     return ((run, [known[each] for each in passages]) for run, passages in wanted.items())

@@ -4,7 +4,6 @@ Texts are split, cut and decoded as the harness's `hf` model does it, so that th
 """
 
 import random
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, Self, TypeVar
@@ -16,6 +15,7 @@ from lm_eval.models.utils import postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 from tqdm import tqdm
 
+from engine.console import warn
 from engine.core import Engine
 from engine.errors import InputError, one_line
 from engine.evaluate.harness_options import engine_options, sampling_params
@@ -147,6 +147,5 @@ class TokenraceLM(TemplateLM):  # type: ignore[misc]
 
 def _last(token_ids: list[int], count: int) -> list[int]:
     if len(token_ids) > count:
-        message = "a task's text is longer than the context allows, so its start is cut off"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warn("a task's text is longer than the context allows, so its start is cut off")
     return token_ids[-count:]

@@ -21,6 +21,7 @@ def engine_options(arguments: Mapping[str, Any]) -> EngineOptions:
     """A config gives only the engine's options: each task says how it samples."""
     given = dict(arguments)
     given.pop("batch_size", None)  # the engine fills its own batch, up to max_batch_size
+    given.pop("trust_remote_code", None)  # meant for datasets: a model's code never runs
     config = given.pop("config", None)
     values = read_config(locate(str(config)), by_name(Call.groups().values()), []) if config else {}
     own = _renamed(given, _ENGINE_NAMES, EngineOptions, "--model_args")

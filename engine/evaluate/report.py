@@ -93,8 +93,10 @@ def misses(report: Report, options: CompareOptions) -> list[str]:
                     f"the perplexity of the {name} moved by {each.change:+.3g}, "
                     f"and --max-perplexity-change is {most:g}"
                 )
-        if not (report.prompts or report.replies):
-            found.append("no token was scored, so --max-perplexity-change cannot be judged")
+        if not report.replies and (any(overall.tokens) or not report.prompts):
+            found.append(
+                "a set-up has no token to score, so --max-perplexity-change cannot be judged"
+            )
     return found
 
 

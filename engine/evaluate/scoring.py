@@ -21,10 +21,18 @@ class Score(NamedTuple):
     logprob: float  # of all the scored tokens together
     tokens: int
     is_greedy: bool  # each of them was the likeliest
+    error: str | None = None
 
 
 def scores(engine: Engine, passages: Iterable[Passage]) -> Iterator[Score]:
     """A score for each passage, in order. One that fails raises InputError."""
+    for score in attempted_scores(engine, passages):
+        if score.error:
+            raise InputError(f"cannot score: {score.error}")
+        yield score
+
+
+def attempted_scores(engine: Engine, passages: Iterable[Passage]) -> Iterator[Score]:
     return map(_score, engine.results(starmap(engine.requests.scoring, passages)))
 
 
@@ -33,10 +41,8 @@ def perplexity_of(logprob: float, tokens: int) -> float:
 
 
 def _score(result: Result) -> Score:
-    if result.error:
-        raise InputError(f"cannot score: {result.error}")
     parts = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
     positions = [position for part in parts for position in part or () if position]
     entries = [entry for position in positions for entry in position.values()]
     total = math.fsum(entry.logprob for entry in entries)
-    return Score(total, len(entries), all(entry.rank == 1 for entry in entries))
+    return Score(total, len(entries), all(entry.rank == 1 for entry in entries), result.error)

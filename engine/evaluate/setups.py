@@ -6,12 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from engine.console import warn
 from engine.errors import InputError
 from engine.extras import require_extra
 from engine.options.call import Call
 from engine.options.engine import EngineOptions
 from engine.options.evaluate import CompareOptions
-from engine.options.flags import CommandLine
+from engine.options.flags import CommandLine, as_flag
 from engine.options.input import InputOptions
 from engine.options.sampling import SamplingParams
 from engine.streams import check_output
@@ -35,20 +36,39 @@ def read_setups(arguments: Sequence[str], prog: str) -> tuple[list[Call], Compar
     line = CommandLine(arguments, _GROUPS, prog=prog, **_ABOUT)
     if not line.against:
         raise InputError("give --against, the config of the set-up to compare with")
-    a, b = line.values(line.configs), line.values(line.against)
-    if b.get("model") is None:
-        b = line.values([*line.configs, *line.against])
+    stands_alone = line.values(line.against).get("model") is not None
+    b_configs = line.against if stands_alone else [*line.configs, *line.against]
+    a, b = line.values(line.configs), line.values(b_configs)
     shared = _shared(a, b)
     calls, options = [Call.pick(each | shared) for each in (a, b)], CompareOptions.pick(shared)
     for call in calls:
         call.engine.require_model()
     _check(options, line.files)
+    _check_differences(calls, line.without_flags(line.configs), line.without_flags(b_configs), b)
     return calls, options
 
 
 def differences(calls: list[Call]) -> dict[str, list[Any]]:
     a, b = (asdict(call.engine) | asdict(call.sampling) for call in calls)
     return {name: [a[name], b[name]] for name in a if a[name] != b[name]}
+
+
+def _check_differences(
+    calls: list[Call], a_files: dict[str, Any], b_files: dict[str, Any], b: dict[str, Any]
+) -> None:
+    """Ways in which a comparison is not the one that was meant, and so may pass for nothing."""
+    found = differences(calls)
+    undone = [name for name, value in b_files.items() if b[name] != value != a_files.get(name)]
+    if undone:
+        message = f"{', '.join(map(as_flag, undone))} holds for both set-ups, over --against's own"
+        if not found:
+            raise InputError(f"{message}, so they do not differ; put A's value in a --config")
+        warn(message)
+    sampling = [each.name for each in SamplingParams.declared()]
+    if lost := [name for name in sampling if name in found and name not in b]:
+        warn(f"only A sets {', '.join(lost)}; for B too, give its config as --against as well")
+    if "verify" in found and not any(call.engine.is_lossy for call in calls):
+        warn("verify changes nothing here, since the set-up with candidates has no draft")
 
 
 def _shared(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:

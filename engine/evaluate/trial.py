@@ -16,6 +16,17 @@ class Run:
     prompt_scores: list[Score] = field(default_factory=list)  # by this set-up
     reply_scores: list[Score] = field(default_factory=list)  # by A, for each sample
 
+    @property
+    def error(self) -> str | None:
+        scores = {
+            "it cannot score the prompt": self.prompt_scores,
+            "A cannot score its reply": self.reply_scores,
+        }
+        errors = (
+            f"{what}: {each.error}" for what, own in scores.items() for each in own if each.error
+        )
+        return self.result.error or next(errors, None)
+
 
 @dataclass
 class Trial:
@@ -25,7 +36,7 @@ class Trial:
 
     @property
     def error(self) -> str | None:
-        a, b = (run.result.error for run in self.runs)
+        a, b = (run.error for run in self.runs)
         if a == b:
             return a
         return "; ".join(

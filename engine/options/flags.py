@@ -56,12 +56,15 @@ class CommandLine:
 
     def values(self, configs: Iterable[str]) -> dict[str, Any]:
         """The checked values that these configs and the flags set."""
+        return self.without_flags(configs) | with_one_form(self._flags)
+
+    def without_flags(self, configs: Iterable[str]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for config in configs:
             if config not in self._read:  # a pipe gives its text only once
                 self._read[config] = read_config(locate(config), self._options, self.files)
             values |= with_one_form(self._read[config])
-        return values | with_one_form(self._flags)
+        return values
 
     def _checked(self, option: Option, value: Any) -> Any:
         is_none = value == [None]  # how `none` arrives for a list

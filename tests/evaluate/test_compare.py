@@ -135,18 +135,47 @@ def test_each_threshold_fails_only_when_it_is_passed(compare):
         assert (run.status, flag in run.err, "speed-up" in run.out) == (4, True, True)
 
 
-def test_a_threshold_that_nothing_measures_fails(compare):
+def test_a_threshold_that_nothing_measures_fails(compare, capfd, tmp_path):
     flags = ["--max-tokens", 0, "--max-perplexity-change", 1]
     run = compare("", *flags, rows=[{"prompt_token_ids": [5]}])
+    assert (run.status, "cannot be judged" in run.err) == (4, True)
+    files = ["--config", "a.yaml", "--against", "b.yaml", "--input", "rows.jsonl"]
+    compare("")
+    (tmp_path / "b.yaml").write_text("max_tokens: 0")
+    run = command.evaluate(capfd, "compare", *files, "--max-perplexity-change", 1)
     assert (run.status, "cannot be judged" in run.err) == (4, True)
 
 
 def test_against_changes_the_first_set_up_unless_it_has_a_model(compare, target):
-    for b, settings in [
-        ("top_p: 0.5", {"top_p": [1, 0.5]}),
-        (f"model: {target}\ntop_p: 0.5", {"top_k": [9, 0], "top_p": [1, 0.5]}),
-    ]:
-        assert compare(b, "--json", a="top_k: 9").records[0]["settings"] == settings
+    assert compare("top_p: 0.5", "--json", a="top_k: 9").records[0]["settings"] == {
+        "top_p": [1, 0.5]
+    }
+    with pytest.warns(RuntimeWarning, match="only A sets top_k"):
+        (report,) = compare(f"model: {target}\ntop_p: 0.5", "--json", a="top_k: 9").records
+    assert report["settings"] == {"top_k": [9, 0], "top_p": [1, 0.5]}
+
+
+@pytest.mark.parametrize(
+    ("b", "flags", "warning"),
+    [
+        ("top_k: 2\ntop_p: 0.5", ("--top-k", 3), "--top-k holds for both set-ups"),
+        ("draft: self", ("--draft-tokens", 0), "B drafted nothing"),
+        ("verify: candidates", (), "verify changes nothing here"),
+    ],
+)
+def test_a_difference_that_has_no_effect_gets_a_warning(compare, b, flags, warning):
+    with pytest.warns(RuntimeWarning, match=warning):
+        assert compare(b, *flags).status == 0
+
+
+def test_a_row_that_cannot_be_scored_fails_alone(compare, tmp_path, target):
+    broken = tiny.with_nan_embedding(tiny.model(), 9)
+    tiny.save(broken, tmp_path / "nan", tiny.byte_tokenizer())
+    (tmp_path / "first.yaml").write_text("model: nan\nlogit_bias: {8: 99}")
+    rows = [{"id": "bad", "prompt": "a"}, {"id": "good", "prompt": "a", "logit_bias": {"8": 99}}]
+    run = compare(f"model: {target}\nlogit_bias: {{9: 99}}", "--config", "first.yaml", rows=rows)
+    assert (run.status, "1 of 1" in run.out) == (3, True)
+    assert "id bad: in B: A cannot score its reply: BAD_LOGITS" in run.out
 
 
 def test_a_config_may_be_a_pipe(compare):
@@ -199,6 +228,7 @@ def test_a_users_text_stays_text_in_the_table_and_the_chart(compare, tmp_path):
         ("model: {target}\nseed: 2", (), "seed is 1 in A and 2 in B"),
         (f"model: {tiny.DISTILGPT2}", (), "have different tokenizers"),
         ("", ("--by", "Kind"), "--by Kind is not among the rows' other columns: 'kind'"),
+        ("quantize: int8", ("--quantize", "none"), "over --against's own, so they do not differ"),
         ("", ("--limit", 0), "no rows to compare"),
         ("max_model_len: 2", (), "every row failed; the first: in B: the prompt is too long"),
         ("", ("--input", "-"), "must be a file"),

@@ -111,6 +111,11 @@ def test_what_it_cannot_do_is_refused_by_name(target):
         ask(backend, "loglikelihood", (LONG, "a"))
 
 
+def test_a_call_that_the_harness_refuses_gets_one_line(capfd, target):
+    run = command.evaluate(capfd, "lm-eval", "--model", "tokenrace", "-a", f"pretrained={target}")
+    assert (run.status, "error: " in run.err, "Traceback" in run.err) == (2, True, False)
+
+
 @pytest.fixture
 def tasks(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
@@ -126,11 +131,12 @@ def test_tasks_in_the_chat_template_get_hfs_metrics(target, tasks):
 
 
 def test_the_command_gives_hfs_metrics_on_tasks_of_all_three_types(capfd, tmp_path, target, tasks):
-    model = ["--model", "tokenrace", "--model_args", f"pretrained={target},max_length=128"]
+    model = ["--model_args", f"pretrained={target},max_length=128,trust_remote_code=true"]
     rest = ["--output_path", tmp_path / "out", "--include_path", tmp_path, "--tasks", *tasks]
     assert command.evaluate(capfd, "lm-eval", *model, *rest).status == 0
     (path,) = (tmp_path / "out").rglob("results*.json")
-    results = json.loads(path.read_text())["results"]
+    results, config = (json.loads(path.read_text())[key] for key in ("results", "config"))
+    assert (config["model"], config["model_backend"]) == ("tokenrace", "lean")
     theirs = get_model("hf")(target, device="cpu", max_length=128)
     for name, task in tasks.items():
         for metric, value in metrics(theirs, task).items():

@@ -13,7 +13,7 @@ from tests.sampling.random_calls import random_params
 from tests.soak.hostile import hostile_rows
 
 LOGITS_IN_A_CALL = 2**17
-COMPARED, OTHER = "rows held to the reference", "of those, with another token at a near tie"
+COMPARED, OTHER = "rows held to the reference", "of which with another token, at a near tie"
 
 
 def fuzz(rng, rows):
@@ -73,6 +73,8 @@ def _call(rng, size, sequences, counts):
     own_mask = None if bitmask is None else bitmask[one]
     expected = sample(values[one], batch.part(one), positions[one], size, own_mask, "reference")
     assert status[row] == expected.status
+    counts["of those, with over 1,000 logits"] += rows * (size > 1000)
+    counts["of those, with over 32,000 logits"] += rows * (size > 32_000)
     counts.update({"sampler rows": rows, COMPARED: 1, OTHER: int(ids[row] != expected.token_ids)})
     counts.update(
         {f"rows with {each.name}": int((status == each).sum()) for each in list(Status)[:3]}

@@ -116,10 +116,10 @@ class Rig:
 
     def _check_stream(self, stream, prompt, params):
         (alone,) = self._alone.generate([prompt], params)
-        if self._is_victim(alone, 0):
-            return
         text = alone.outputs[0].text
-        if stream.is_cancelled:
+        if self._is_victim(alone, 0) and "BAD_LOGITS" in (stream.error or ""):
+            assert text.startswith(stream.text.rstrip("\ufffd")) or params.stop, params
+        elif stream.is_cancelled:
             assert text.startswith(stream.text), f"a stream changed: {params}"
         else:
             assert (stream.text, stream.error) == (text, alone.error), f"a stream changed: {params}"
