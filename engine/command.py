@@ -1,14 +1,13 @@
 """What the command does once its options are read: stream a prompt, or run a job."""
 
 import time
-import warnings
 
 from engine.batch.job import Job
 from engine.batch.row_maker import single_prompt
 from engine.batch.rows import Rows
 from engine.console import SOME_FAILED, quiet_transformers, say
 from engine.core import Engine
-from engine.errors import InputError
+from engine.errors import InputError, warn
 from engine.options.call import Call
 from engine.options.sampling import SamplingParams
 from engine.plan import Plan
@@ -41,7 +40,7 @@ def _run_prompt(call: Call) -> bool:
     plan.check_call(call)
     _sound_request(plan.request_builder(), prompt, params)  # before the wait for the weights
     if params.logprobs is not None or params.prompt_logprobs is not None:
-        warnings.warn("logprobs are written only with --input", RuntimeWarning, stacklevel=1)
+        warn("logprobs are written only with --input")
 
     engine = Engine(plan)
     request = _sound_request(engine.requests, prompt, params)

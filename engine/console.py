@@ -40,10 +40,6 @@ def say(text: str = "") -> None:
     print(text, file=sys.stderr)
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
 def printable(text: str) -> str:
     """Control characters are spelled out, so that no terminal obeys them."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -4,9 +4,8 @@ import ctypes
 import functools
 import importlib.metadata
 import os
-import warnings
 
-from engine.errors import InputError
+from engine.errors import InputError, warn
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # each needs more than the one before
 OVERRIDE = "TOKENRACE_INSTRUCTION_SET"
@@ -34,8 +33,7 @@ def cpu_library() -> Library:
         raise InputError(f"{OVERRIDE} is {name!r}, but this processor runs {', '.join(supported)}")
     library = _load(name)
     if not library.functions.tokenrace_has_threads():
-        message = "tokenrace was built without OpenMP, so its CPU kernels use one thread"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warn("tokenrace was built without OpenMP, so its CPU kernels use one thread")
     return library
 
 

@@ -1,12 +1,10 @@
 """All that follows from the options before any weights load, so that a bad call fails early."""
 
-import warnings
-
 import torch
 
 from engine.blocks import BLOCK_TOKENS, blocks_for
 from engine.detokenizer import Vocabulary
-from engine.errors import InputError
+from engine.errors import InputError, warn
 from engine.modeling.checkpoint import Checkpoint
 from engine.modeling.memory import cache_tokens, device_memory
 from engine.options.call import Call
@@ -80,8 +78,7 @@ class Plan:
             if in_int8 and not target.can_quantize:
                 raise InputError(f"draft self is an 8-bit copy of the model: {target.obstacle}")
             if not in_int8 or options.quantize == "int8":
-                message = "draft self cannot pay, since it is no smaller than the model"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                warn("draft self cannot pay, since it is no smaller than the model")
                 return target
             return target.as_own_draft(str(options.model))
         draft = Checkpoint("draft", name, None, options.dtype, self.device, self.context, in_int8)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
 from itertools import islice
@@ -16,7 +15,7 @@ from engine.batch.feed import Feed
 from engine.batch.input_row import InputRow
 from engine.batch.ray_worker import RayWorker
 from engine.batch.worker import WINDOW_BATCHES
-from engine.errors import InputError
+from engine.errors import InputError, warn
 from engine.options.engine import EngineOptions
 from engine.results import Stats
 
@@ -61,7 +60,7 @@ class Cluster:
                 self._hear(json.loads(chunk["report"][0].as_py()))
                 yield from chunk["lines"][0].as_py().splitlines(keepends=True)
                 if ray.get(feed.retire.remote(number)):
-                    _warn("a Ray worker died, and its rows were run again")
+                    warn("a Ray worker died, and its rows were run again")
                 put(number + ahead)
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, InputError):
@@ -90,11 +89,7 @@ class Cluster:
     def _hear(self, report: dict[str, Any]) -> None:
         self._stats[report["worker"]] = Stats(**report["stats"])
         for message in report["warnings"]:
-            _warn(message)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
+            warn(message)
 
 
 def share_out(

@@ -2,7 +2,6 @@
 
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -20,7 +19,7 @@ from engine.batch.rows import Rows
 from engine.batch.state import JobState
 from engine.batch.worker import Worker
 from engine.console import counted, printable, say
-from engine.errors import InputError
+from engine.errors import InputError, warn
 from engine.extras import require_extra
 from engine.options.call import Call
 from engine.plan import Plan
@@ -93,8 +92,7 @@ class Job:
         if is_stream(output):
             return Stream(stack.enter_context(open_stream(output)), self._own_rows)
         if Path(output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
-            message = f"{output} gets plain JSON Lines, whatever its name says"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            warn(f"{output} gets plain JSON Lines, whatever its name says")
         state = JobState.of(self._call, self._revision, self._rows.sha256())
         stack.enter_context(naming(output))
         return Resumable(Path(output), state, self._own_rows, self._call.job, stack)

@@ -3,14 +3,13 @@
 import fcntl
 import os
 import time
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from engine.batch.input_row import InputRow
 from engine.batch.records import RECORD_START, Outline, outline
-from engine.errors import InputError
+from engine.errors import InputError, warn
 
 SYNC_SECONDS = 1.0  # the most work that a power cut can take back
 _HOLE = bytes(8)  # after a power cut, blocks that were never written read as zeros
@@ -96,8 +95,7 @@ def _open_locked(path: Path) -> BinaryIO:
             file.close()
             raise InputError(f"{path} is locked: another job is writing it") from None
         except OSError as error:  # some clusters' file systems have no locks
-            message = f"cannot lock {path} ({error.strerror}), so run only one job on it"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            warn(f"cannot lock {path} ({error.strerror}), so run only one job on it")
         # The last holder may have replaced or removed it meanwhile.
         if _is_at(file, path):
             return file

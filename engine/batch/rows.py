@@ -4,7 +4,6 @@ import hashlib
 import os
 import reprlib
 import stat
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import chain, islice
@@ -15,7 +14,7 @@ from engine.batch.readers.entry import Entry, Reading
 from engine.batch.readers.formats import start_reading
 from engine.batch.readers.source import errors_named, open_input
 from engine.batch.row_maker import RowMaker
-from engine.errors import InputError
+from engine.errors import InputError, warn
 from engine.options.command import CommandOptions
 from engine.options.input import InputOptions
 from engine.options.sampling import SamplingParams
@@ -148,7 +147,7 @@ class Rows:
         return settings
 
     def _warn(self, message: str) -> None:
-        warnings.warn(f"{self.name}: {message}", RuntimeWarning, stacklevel=1)
+        warn(f"{self.name}: {message}")
 
 
 def _refuse_repeat(row: InputRow, index: int, first_places: dict[bytes, str]) -> None:

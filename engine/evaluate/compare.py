@@ -12,9 +12,9 @@ from tqdm import tqdm
 from engine.batch.input_row import InputRow
 from engine.batch.rows import Rows
 from engine.batch.worker import request_for
-from engine.console import PAST_THRESHOLD, SOME_FAILED, say, warn
+from engine.console import PAST_THRESHOLD, SOME_FAILED, say
 from engine.core import Engine
-from engine.errors import InputError
+from engine.errors import InputError, warn
 from engine.evaluate import report, table
 from engine.evaluate.scoring import Passage, Score, attempted_scores
 from engine.evaluate.setups import differences

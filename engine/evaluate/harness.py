@@ -15,9 +15,8 @@ from lm_eval.models.utils import postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 from tqdm import tqdm
 
-from engine.console import warn
 from engine.core import Engine
-from engine.errors import InputError, one_line
+from engine.errors import InputError, one_line, warn
 from engine.evaluate.harness_options import engine_options, sampling_params
 from engine.evaluate.scoring import Passage, scores
 from engine.plan import Plan

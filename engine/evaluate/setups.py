@@ -6,8 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from engine.console import warn
-from engine.errors import InputError
+from engine.errors import InputError, warn
 from engine.extras import require_extra
 from engine.options.call import Call
 from engine.options.engine import EngineOptions

@@ -1,7 +1,6 @@
 """A model as Transformers describes it. What can be refused without weights is refused first."""
 
 import copy
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +13,7 @@ from transformers import (
     GenerationConfig,
 )
 
-from engine.errors import InputError, one_line
+from engine.errors import InputError, one_line, warn
 from engine.modeling.attention import Attention, LayerShape, ReferenceAttention
 from engine.modeling.description import (
     context_of,
@@ -118,8 +117,7 @@ class Checkpoint:
             self.shapes, self.weight_bytes = lean.shapes, lean.weight_bytes
             return lean
         if isinstance(self.obstacle, UnavailableError):
-            message = f"{self.label} runs on torch's slower kernels: {self.obstacle}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            warn(f"{self.label} runs on torch's slower kernels: {self.obstacle}")
         model = self._load_with_transformers()
         with self._explaining(f"unsupported architecture {model.config.model_type} in"):
             self.shapes = probe(model, self.vocab_size, self.context)

@@ -1,13 +1,12 @@
 """Attention on a GPU: one launch for the whole batch."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from engine.blocks import BLOCK_TOKENS
-from engine.errors import one_line
+from engine.errors import one_line, warn
 from engine.modeling.attention import Attention, LayerShape, ReferenceAttention, Scoring, SlotCache
 from engine.modeling.layout import Feed, Layout
 
@@ -63,8 +62,7 @@ def gpu_attention(
         for shape in set(shapes):
             _try_out(shape, dtype, device)
     except Exception as error:
-        message = f"using slow attention, a sequence at a time: {one_line(error)}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warn(f"using slow attention, a sequence at a time: {one_line(error)}")
         return ReferenceAttention(shapes, blocks, dtype, device)
     return BatchedAttention(shapes, blocks, dtype, device)
 

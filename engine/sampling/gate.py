@@ -3,13 +3,13 @@
 Prompts pass through `first_illegal`. Whatever a sampler draws or drafts passes through `Draws`.
 """
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from engine.errors import warn
 from engine.results import Stats
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.output import Status
@@ -85,8 +85,7 @@ class Draws:
     def _report(self, status: int, token: int, remedy: str) -> None:
         self._gate.stats.illegal_ids += 1
         fault = f"token id {token}" if status == Status.OK else f"no token (status {status})"
-        message = f"the {self._gate.backend} sampler returned {fault}; {remedy}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warn(f"the {self._gate.backend} sampler returned {fault}; {remedy}")
 
     def _draw_again(self, row: int) -> tuple[int, int]:
         one = slice(row, row + 1)

@@ -1,7 +1,6 @@
 """The sampler as the decoding loop of Transformers' `generate`. docs/embedding.md is its manual."""
 
 import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
@@ -12,7 +11,7 @@ from torch import Tensor
 from transformers import EosTokenCriteria, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from engine.errors import InputError
+from engine.errors import InputError, warn
 from engine.sampling import SamplingBatch, SamplingParams, Status, sample
 from engine.sampling.gate import CAUSES, first_illegal, passes
 from engine.seeds import random_seed, sample_key
@@ -100,8 +99,7 @@ class _Rows:
         out = sample(logits, self._batch)
         ids, draws = self._gated(out.token_ids, out.status, vocab_size)
         if fault := _fault(draws, vocab_size):
-            message = f"the sampler returned {fault}; the step was drawn again with the reference"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            warn(f"the sampler returned {fault}; the step was drawn again with the reference")
             out = sample(logits, self._batch, backend="reference", out=out)
             ids, draws = self._gated(out.token_ids, out.status, vocab_size)
         self.ids = ids
@@ -110,7 +108,7 @@ class _Rows:
         for row in list(self.live):
             token, status, meets_criteria = draws[row]
             if status != Status.OK:
-                warnings.warn(f"row {row} ends with {CAUSES[status]}", RuntimeWarning, stacklevel=1)
+                warn(f"row {row} ends with {CAUSES[status]}")
             if status != Status.OK or meets_criteria or token in self._stop_ids:
                 self.live.remove(row)
                 self._is_live[row] = False
