@@ -52,8 +52,14 @@ def soak(folder, seed, tokens, setups=SETUPS):
     counts["tokens from the prefix cache"] = sum(rig.llm.stats.reused_tokens for rig in rigs)
     counts["kB of memory at the peak"] = max(memory)
     counts[GROWTH] = max(memory) - max(memory[: max(len(rigs), len(memory) // 5)])
-    assert counts[GROWTH] <= MOST_GROWTH, f"the memory grew by {counts[GROWTH]:,} kB"
+    assert counts[GROWTH] <= MOST_GROWTH, f"the memory grew: {counts}"
     return dict(sorted(counts.items()))
+
+
+def _fill_decoded_texts(vocabulary):
+    """That cache is bounded, but fills so slowly that its 3 MB would look like a leak."""
+    for number in range(vocabulary._remembered.cache_info().maxsize):
+        vocabulary.decode(list(divmod(number, tiny.VOCAB_SIZE)))
 
 
 class Rig:
@@ -74,6 +80,8 @@ class Rig:
         self._alone = tiny.load(target, **shared, max_batch_size=1, prefix_cache=False)
         self._saboteur, self._counts = Saboteur(self.llm, counts), counts
         self._count_preemptions()
+        for llm in (self.llm, self._alone):
+            _fill_decoded_texts(llm._engine.requests.vocabulary)
 
     def round(self, name):
         rng = random.Random(name)
