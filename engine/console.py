@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from engine.errors import InputError
 
-BAD_CALL, SOME_FAILED, PAST_THRESHOLD = 2, 3, 4  # exit statuses; 1 is left to crashes
+BAD_CALL, SOME_FAILED, MISSED_THRESHOLD = 2, 3, 4  # exit statuses; 1 is left to crashes
 _CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f\ud800-\udfff]")
 
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from engine.batch.input_row import InputRow
 from engine.batch.rows import Rows
 from engine.batch.worker import request_for
-from engine.console import PAST_THRESHOLD, SOME_FAILED, say
+from engine.console import MISSED_THRESHOLD, SOME_FAILED, say
 from engine.core import Engine
 from engine.errors import InputError, warn
 from engine.evaluate import report, table
@@ -58,7 +58,7 @@ def run(calls: list[Call], options: CompareOptions) -> int:
             )
     for miss in (misses := report.misses(found, options)):
         say(f"failed: {miss}")
-    return PAST_THRESHOLD if misses else SOME_FAILED if found.failed else 0
+    return MISSED_THRESHOLD if misses else SOME_FAILED if found.failed else 0
 
 
 def _read(call: Call) -> list[InputRow]:

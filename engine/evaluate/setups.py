@@ -1,6 +1,7 @@
 """Reads the two set-ups of a comparison from the command line."""
 
 import os
+import stat
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -27,7 +28,7 @@ _ABOUT: dict[str, Any] = {
     "usage": "%(prog)s --config A.yaml --against B.yaml --input FILE [options]",
     "description": "Run set-ups A and B on the same prompts and seeds. Flags hold for both.",
     "epilog": "Exit status: 0; 2 for a bad call, config or file; 3 if some rows failed; "
-    "4 past a threshold.",
+    "4 if a threshold is missed.",
 }
 
 
@@ -86,7 +87,7 @@ def _shared(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
 def _check(options: CompareOptions, configs: list[str]) -> None:
     if options.input is None:
         raise InputError("give --input, the file of prompts")
-    if options.input == "-" or (os.stat(options.input) and not os.path.isfile(options.input)):
+    if options.input == "-" or not stat.S_ISREG(os.stat(options.input).st_mode):
         raise InputError(f"--input {options.input} must be a file, since each set-up reads it")
     if options.chart is not None:
         if Path(options.chart).suffix.lower() not in (".svg", ".png", ".pdf"):
