@@ -45,7 +45,8 @@ def soak(folder, seed, tokens, setups=SETUPS):
                 error.add_note(f"in round {number} of seed {seed}")
                 raise
             counts["rounds"] += 1
-            memory.append(process.memory_info().rss // 1000)
+            held = process.memory_info()  # the system drops files' pages, which would hide a leak
+            memory.append((held.rss - held.shared) // 1000)
             bar.update(counts[TOKENS] - bar.n)
     counts["illegal ids stopped by the gate"] = sum(rig.llm.stats.illegal_ids for rig in rigs)
     counts["drafted tokens"] = sum(rig.llm.stats.drafted_tokens for rig in rigs)
