@@ -5,7 +5,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 option(TOKENRACE_STRICT "Require the CUDA sampler, with no warning and no spilled register" OFF)
-find_package(OpenMP)
+find_package(Threads REQUIRED)
 
 # The presets and recipes, which --config takes by name.
 install(DIRECTORY configs models DESTINATION engine FILES_MATCHING PATTERN "*.yaml")
@@ -43,9 +43,7 @@ function(add_cpu_library instruction_set)
   target_include_directories(${target} PRIVATE csrc)
   # The contract rounds each operation of a penalty on its own, so nothing is fused unasked.
   target_compile_options(${target} PRIVATE -O3 -ffp-contract=off -Wall -Wextra ${ARGN})
-  if(OpenMP_CXX_FOUND)
-    target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
-  endif()
+  target_link_libraries(${target} PRIVATE Threads::Threads)
   install(TARGETS ${target} LIBRARY DESTINATION engine/lib)
 endfunction()
 

@@ -15,10 +15,12 @@ from engine.running_batch import RunningBatch
 from engine.sampling.gate import Gate
 from engine.sequence import Sequence
 from engine.spec_decode.drafts import drafting_for
+from engine.threads import end_torch_threads_at_each_fork
 
 
 class Engine:
     def __init__(self, plan: Plan) -> None:
+        end_torch_threads_at_each_fork()
         target, draft, options = plan.target, plan.draft, plan.options
         for checkpoint in plan.checkpoints:
             checkpoint.fetch_weights()
@@ -33,7 +35,10 @@ class Engine:
         proposer, most, auto = drafting_for(plan, networks[draft] if draft else None, drawer, pool)
         running, vocabulary = RunningBatch(plan.device), self.requests.vocabulary
         decoder = Decoder(drawer, proposer, running, vocabulary, plan.candidate_window)
-        self.loop = StepLoop(decoder, pool, options.max_batch_size, most, auto, self.stats)
+        is_serial = not any(each.multiplies_in_torch for each in plan.checkpoints)
+        self.loop = StepLoop(
+            decoder, pool, options.max_batch_size, most, auto, self.stats, is_serial
+        )
 
     def results(self, requests: Iterable[Request], window: float = math.inf) -> Iterator[Result]:
         """A result for each request, in order. Requests are read as the batch has room for them,

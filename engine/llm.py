@@ -1,6 +1,7 @@
 """Text in, text out."""
 
 import numbers
+import os
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from os import PathLike, fspath
@@ -36,6 +37,9 @@ class LLM:
         self._loaded: Engine | None = Engine(plan)
         self._stats = self._loaded.stats
         self._turn = threading.RLock()  # the collector may close a stream in the middle of a call
+        # A fork takes its turn too, so that its child never finds another thread's step half done.
+        take, give = self._turn.acquire, self._turn.release
+        os.register_at_fork(before=take, after_in_parent=give, after_in_child=give)
         self._streams: WeakSet[Generator[str, None, None]] = WeakSet()
         self.tokenizer = plan.target.tokenizer
         self.max_model_len = plan.context

@@ -1,6 +1,7 @@
 """Logprobs: the log-softmax of raw logits, before masks, penalties and temperature."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -11,8 +12,10 @@ from engine.sampling.candidates import first_ids
 from engine.sampling.gate import CAUSES, RowError
 from engine.sampling.output import Status
 from engine.sampling.readback import Readback
+from engine.threads import torch_threads, usable_threads
 
 ROWS_AT_ONCE = 8  # bounds the temporaries of a long prompt
+ROWS_A_THREAD = 16  # fewer take less time than starting one
 
 
 class PendingLogprobs:
@@ -20,8 +23,15 @@ class PendingLogprobs:
 
     def __init__(self, logits: Tensor, chosen: Tensor, count: int, readback: Readback) -> None:
         self._logits, self._chosen, self._count = logits, chosen, count
-        parts = zip(logits.split(ROWS_AT_ONCE), chosen.split(ROWS_AT_ONCE), strict=True)
-        self._read = readback.add(torch.cat([self._table(*part) for part in parts]))
+        parts = logits.split(ROWS_AT_ONCE), chosen.split(ROWS_AT_ONCE)
+        # torch may be held to one thread here, so a long prompt's parts are shared out whole.
+        threads = min(usable_threads(), len(logits) // ROWS_A_THREAD) if logits.is_cpu else 1
+        if threads > 1:
+            with ThreadPoolExecutor(threads) as pool:
+                tables = list(pool.map(torch_threads(is_serial=True)(self._table), *parts))
+        else:
+            tables = list(map(self._table, *parts))
+        self._read = readback.add(torch.cat(tables))
 
     def at(self, row: int, chosen: int, vocabulary: Vocabulary) -> Logprobs:
         rank, *pairs = self._read(row)

@@ -10,6 +10,7 @@ from engine.results import Stats
 from engine.scheduler import Scheduler, Work
 from engine.sequence import Sequence
 from engine.spec_decode.auto_length import AutoLength
+from engine.threads import torch_threads
 
 
 @dataclass
@@ -20,6 +21,7 @@ class StepLoop:
     draft_tokens: int  # the most that a sequence drafts in a step
     auto_length: AutoLength | None
     stats: Stats
+    is_torch_serial: bool  # true where our kernels do the heavy work
 
     def run(self, sequences: Iterator[Sequence | None]) -> Iterator[None]:
         """Finishes the sequences, and yields after each step. Abandoning it leaves no trace."""
@@ -27,7 +29,9 @@ class StepLoop:
             while batch := scheduler.schedule(self.draft_tokens):
                 if self.auto_length:
                     batch = self.auto_length.trim(batch)
-                for work, outcome in zip(batch, self.decoder.decode(batch), strict=True):
+                with torch_threads(self.is_torch_serial):
+                    outcomes = self.decoder.decode(batch)
+                for work, outcome in zip(batch, outcomes, strict=True):
                     self._record(work, outcome)
                 if self.auto_length:
                     self.auto_length.observe(batch)

@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 import os
 
-from engine.errors import InputError, warn
+from engine.errors import InputError
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # each needs more than the one before
 OVERRIDE = "TOKENRACE_INSTRUCTION_SET"
@@ -31,10 +31,7 @@ def cpu_library() -> Library:
     name = os.environ.get(OVERRIDE) or supported[-1]
     if name not in supported:
         raise InputError(f"{OVERRIDE} is {name!r}, but this processor runs {', '.join(supported)}")
-    library = _load(name)
-    if not library.functions.tokenrace_has_threads():
-        warn("tokenrace was built without OpenMP, so its CPU kernels use one thread")
-    return library
+    return _load(name)
 
 
 @functools.cache

@@ -1,10 +1,11 @@
-// The C interface that engine/native.py loads, and the threads behind it.
+// The C interface that engine/native.py loads.
 #include <atomic>
 #include <new>
 
 #include "common/exports.h"
 #include "cpu/float_mode.h"
 #include "cpu/sampler.h"
+#include "cpu/thread_pool.h"
 
 namespace tokenrace {
 namespace {
@@ -14,10 +15,12 @@ constexpr int64_t kLogitsPerThread = 32768;
 
 template <class Element>
 bool sample_rows(const SampleCall& call, int32_t threads) {
+  const DefaultFloatMode mode;
   std::atomic<int64_t> next_row{0};
   std::atomic<bool> had_memory{true};
-  const auto work = [&] {
-    const DefaultFloatMode mode;
+  // A task takes rows until none is left, so that it allocates once.
+  const auto work = [&](int64_t, int) {
+    if (next_row >= call.rows) return;
     try {
       Sampler<Element> sampler(call);
       for (int64_t row; (row = next_row++) < call.rows;) sampler.sample(row);
@@ -25,15 +28,12 @@ bool sample_rows(const SampleCall& call, int32_t threads) {
       had_memory = false;
     }
   };
-  const int64_t useful = std::min(call.rows, call.rows * call.vocab_size / kLogitsPerThread);
-  if (threads > 1 && useful > 1) {
-#ifdef _OPENMP
-    // The whole team, even for few rows: OpenMP would end the spare threads of torch's pool.
-#pragma omp parallel num_threads(threads)
-#endif
-    work();
+  const int64_t useful =
+      std::min<int64_t>({threads, call.rows, call.rows * call.vocab_size / kLogitsPerThread});
+  if (useful > 1) {
+    ThreadPool::with_threads(useful).run(useful, work);
   } else {
-    work();
+    work(0, 0);
   }
   return had_memory;
 }
@@ -64,12 +64,9 @@ TOKENRACE_EXPORT int32_t tokenrace_instruction_sets() {
 #endif
 }
 
-TOKENRACE_EXPORT int32_t tokenrace_has_threads() {
-#ifdef _OPENMP
-  return true;
-#else
-  return false;
-#endif
+// Gives the calling thread its helpers, and returns how many threads it then has.
+TOKENRACE_EXPORT int32_t tokenrace_start_threads(int32_t threads, const void* cpus, int32_t bytes) {
+  return tokenrace::ThreadPool::with_threads(threads).start(threads, cpus, bytes);
 }
 
 // The parts of the noise, so that each build can be held to known answers.

@@ -90,6 +90,12 @@ class Checkpoint:
         return self.obstacle is None
 
     @property
+    def multiplies_in_torch(self) -> bool:
+        """The general path leaves it a mixture's experts, which are stacks of matrices."""
+        has_experts = any(each.dim() > 2 for each in self._skeleton.parameters())
+        return self.backend == "torch" or has_experts
+
+    @property
     def cache_bytes_per_token(self) -> int:
         return sum(shape.numbers_per_token for shape in self.shapes) * self.dtype.itemsize
 

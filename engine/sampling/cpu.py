@@ -7,6 +7,7 @@ from engine.native import UnavailableError, cpu_library
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.call import pack_call, require_layout
 from engine.sampling.output import SamplerOutput
+from engine.threads import start_kernel_threads
 
 _CPU = torch.device("cpu")
 
@@ -25,5 +26,5 @@ def sample_rows(
     out: SamplerOutput,
 ) -> None:
     call = pack_call(logits, batch, positions, bitmask, out)
-    if not cpu_library().functions.tokenrace_sample(call, torch.get_num_threads()):
+    if not cpu_library().functions.tokenrace_sample(call, start_kernel_threads()):
         raise MemoryError("the CPU sampler could not allocate its block summaries")

@@ -21,7 +21,7 @@ _FLAGS = {
 def library(build):
     sources = ["csrc/cpu/library.cpp", "csrc/cpu/model/library.cpp"]
     folders = ("csrc/common", "csrc/cpu", "csrc/cpu/model")
-    return native_builds.build(["-fopenmp", *_FLAGS[build], *sources], folders, sanitize=True)
+    return native_builds.build(["-pthread", *_FLAGS[build], *sources], folders, sanitize=True)
 
 
 def run(build, seed, rows, shapes, *more, capture=True):

@@ -7,7 +7,7 @@
 
 #include "cpu/model/lanes.h"
 #include "cpu/model/step.h"
-#include "cpu/model/team.h"
+#include "cpu/thread_pool.h"
 
 namespace tokenrace::model {
 
@@ -22,7 +22,17 @@ class Attention {
     return kMostQueries * (divide_up(longest, kSpan) + 1) * kSpan;
   }
 
-  Attention(const Step& step, const Pass& pass, float* scratch, int64_t scratch_floats)
+  // Of a tile of queries, which are numbered by token and then by head within their group.
+  struct Start {
+    int64_t feed, first;
+  };
+
+  static int64_t most_tiles(const Step& step, const Pass& pass) {
+    return pass.tokens * (step.in.width / step.keys.width) / kMostQueries + pass.feeds;
+  }
+
+  Attention(const Step& step, const Pass& pass, float* scratch, int64_t scratch_floats,
+            Start* starts)
       : step_(step),
         pass_(pass),
         key_size_(step.size),
@@ -30,22 +40,25 @@ class Attention {
         value_size_(step.values.width / heads_),
         group_(step.in.width / step.keys.width),
         scores_(scratch),
-        scores_each_(scratch_floats / kMostQueries) {}
+        scores_each_(scratch_floats / kMostQueries),
+        starts_(starts) {}
 
-  void run(Worker& worker) const {
-    worker.for_own_rows(pass_.tokens, [&](int64_t row) { keep(row); });
-    worker.wait_for_all();
-    int64_t task = 0;
+  void run(ThreadPool& pool) const {
+    pool.run(pass_.tokens, [&](int64_t row, int) { keep(row); });
+    int64_t tiles = 0;
     for (int64_t feed = 0; feed < pass_.feeds; ++feed) {
       const int64_t end = pass_.firsts[feed + 1] * group_;
-      for (int64_t head = 0; head < heads_; ++head) {
-        for (int64_t first = pass_.firsts[feed] * group_; first < end; first += kMostQueries) {
-          if (task++ % worker.count != worker.number) continue;
-          with_constant<kMostQueries>(end - first,
-                                      [&](auto count) { attend<count()>(feed, head, first); });
-        }
+      for (int64_t first = pass_.firsts[feed] * group_; first < end; first += kMostQueries) {
+        starts_[tiles++] = {feed, first};
       }
     }
+    pool.run(heads_ * tiles, [&](int64_t task, int thread) {
+      const Start start = starts_[task % tiles];
+      float* const scores = scores_ + thread * kMostQueries * scores_each_;
+      with_constant<kMostQueries>(
+          pass_.firsts[start.feed + 1] * group_ - start.first,
+          [&](auto count) { attend<count()>(start.feed, task / tiles, start.first, scores); });
+    });
   }
 
  private:
@@ -85,7 +98,7 @@ class Attention {
   }
 
   template <int kCount>
-  void attend(int64_t feed, int64_t head, int64_t first) const {
+  void attend(int64_t feed, int64_t head, int64_t first, float* scores) const {
     Tile<kCount> tile;
     for (int i = 0; i < kCount; ++i) {
       const int64_t row = (first + i) / group_, own_head = head * group_ + (first + i) % group_;
@@ -93,7 +106,7 @@ class Attention {
       tile.queries[i] = {pass_.at(step_.in, row) + own_head * key_size_,
                          pass_.at(step_.out, row) + own_head * value_size_,
                          {step_.window ? std::max<int64_t>(0, end - step_.window) : 0, end},
-                         scores_ + i * scores_each_,
+                         scores + i * scores_each_,
                          0};
     }
     tile.table = pass_.tables + pass_.table_starts[feed];
@@ -209,6 +222,7 @@ class Attention {
   const int64_t key_size_, heads_, value_size_, group_;
   float* const scores_;
   const int64_t scores_each_;
+  Start* const starts_;
 };
 
 }  // namespace tokenrace::model

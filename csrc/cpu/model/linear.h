@@ -3,9 +3,22 @@
 #pragma once
 
 #include "cpu/model/int8_product.h"
-#include "cpu/model/team.h"
+#include "cpu/thread_pool.h"
 
 namespace tokenrace::model {
+
+// The start of a thread's share of the weights: no more than its second-level cache holds well.
+inline Prefetch first_weights(const Matrix& matrix, int thread, int threads) {
+  constexpr int64_t kBytes = 128 << 10;
+  Prefetch weights;
+  with_panels(matrix, [&](const auto& panels) {
+    const Range own = share_of(panels.count, thread, threads);
+    const auto first = reinterpret_cast<uintptr_t>(panels.slice(own.first, 0).parts.first);
+    const int64_t bytes = (own.end - own.first) * panels.slices_each * panels.kPartBytes;
+    weights = {first, first + std::min(bytes, kBytes / kPlanes), panels.plane_bytes, kPlanes};
+  });
+  return weights;
+}
 
 template <class Product>
 class Linear {
@@ -21,15 +34,24 @@ class Linear {
         height_(divide_up(rows_, divide_up(rows_, Product::kMostRows))),
         inputs_(static_cast<Inputs*>(scratch)) {}
 
-  void run(Worker& worker) const {
-    worker.for_own_rows(rows_, [&](int64_t row) { lay_out(row); });
+  // `next` is the matrix of the following linear step, or null.
+  void run(ThreadPool& pool, const Matrix* next) const {
     const int64_t tiles = divide_up(rows_, height_), at_once = tiles_at_once(tiles);
-    worker.share_out(divide_up(tiles, at_once), panels_.count, [&](int64_t round, int64_t panel) {
+    pool.run(tiles, [&](int64_t tile, int) {
+      for (int64_t row = tile * height_; row < std::min(rows_, (tile + 1) * height_); ++row) {
+        lay_out(row);
+      }
+    });
+    const auto multiply_panel = [this, tiles, at_once](int64_t round, int64_t panel, int) {
       const int64_t first = round * at_once, count = std::min(at_once, tiles - first);
       for (int64_t i = 0; i < count; ++i) {
         multiply((first + i) * height_, panel, lookahead(i, count));
       }
-    });
+    };
+    const auto upcoming = [next](int thread, int threads) {
+      return next ? first_weights(*next, thread, threads) : Prefetch{};
+    };
+    pool.run(divide_up(tiles, at_once), panels_.count, multiply_panel, upcoming);
   }
 
  private:
@@ -111,28 +133,16 @@ inline int64_t linear_scratch_bytes(const Step& step, const Pass& pass) {
   return pass.rows(step) * (step.in.width + Int8Slice::kInputs) * sizeof(float);
 }
 
-// The start of a thread's share of the weights: no more than its second-level cache holds well.
-inline Streams first_weights(const Matrix& matrix, const Worker& worker) {
-  constexpr int64_t kBytes = 128 << 10;
-  Streams streams;
-  with_panels(matrix, [&](const auto& panels) {
-    const Range own = worker.share(panels.count);
-    const auto first = reinterpret_cast<uintptr_t>(panels.slice(own.first, 0).parts.first);
-    const int64_t bytes = (own.end - own.first) * panels.slices_each * panels.kPartBytes;
-    streams = {first, first + std::min(bytes, kBytes / kPlanes), panels.plane_bytes, kPlanes};
-  });
-  return streams;
-}
-
-inline void linear(const Step& step, const Pass& pass, void* scratch, Worker& worker) {
+inline void linear(const Step& step, const Pass& pass, void* scratch, ThreadPool& pool,
+                   const Matrix* next) {
   if (step.matrix.format != kInt8) {
     with_element(step.matrix.format, [&](auto x) {
-      Linear<FloatProduct<decltype(x)>>(step, pass, scratch).run(worker);
+      Linear<FloatProduct<decltype(x)>>(step, pass, scratch).run(pool, next);
     });
   } else if (pass.may_use_vnni && has_vnni()) {
-    Linear<Int8Product<VnniDot>>(step, pass, scratch).run(worker);
+    Linear<Int8Product<VnniDot>>(step, pass, scratch).run(pool, next);
   } else {
-    Linear<Int8Product<PlainDot>>(step, pass, scratch).run(worker);
+    Linear<Int8Product<PlainDot>>(step, pass, scratch).run(pool, next);
   }
 }
 

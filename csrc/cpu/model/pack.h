@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/model/matrix.h"
-#include "cpu/model/team.h"
+#include "cpu/thread_pool.h"
 
 namespace tokenrace::model {
 
@@ -37,8 +37,7 @@ void pack_rows(const Panels<Slice>& panels, const Source& source, Range rows) {
 }
 
 // The source is in the matrix's format, unless that is int8.
-inline void pack(const Matrix& matrix, const Source& source, const Worker& worker) {
-  const Range rows = worker.share(source.rows);
+inline void pack(const Matrix& matrix, const Source& source, Range rows) {
   with_element(source.format, [&](auto x) {
     using Element = decltype(x);
     if (matrix.format == kInt8) return pack_rows<Element>(Panels<Int8Slice>(matrix), source, rows);

@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engine.modeling.kernels import abi
 from engine.modeling.kernels.pages import Arena
+from engine.threads import start_kernel_threads
 
 INT8_BYTES = 1 + 2 / 64  # for each weight: 64 share a bfloat16 step
 
@@ -46,4 +47,4 @@ class Matrix:
         if biases is not None:
             biases = biases.float().reshape(count).contiguous()
             source.bias = biases.data_ptr()
-        self._kernels.tokenrace_pack(byref(self.abi), byref(source), torch.get_num_threads())
+        self._kernels.tokenrace_pack(byref(self.abi), byref(source), start_kernel_threads())

@@ -19,6 +19,7 @@ from engine.modeling.kernels.abi import Activation, Kind
 from engine.modeling.kernels.cache import Cache, layer_offsets
 from engine.modeling.kernels.matrix import Matrix
 from engine.modeling.layout import Layout
+from engine.threads import start_kernel_threads
 
 _LAYOUT_ARRAYS = ("token_ids", "positions", "slots", "firsts", "wanted", "table_starts", "tables")
 
@@ -166,7 +167,7 @@ class Program:
         buffers[last.buffer.number] = result.data_ptr()
         call.buffers = buffers.buffer_info()[0]
 
-        steps, threads = self._array, torch.get_num_threads()
+        steps, threads = self._array, start_kernel_threads()
         if not self._kernels.tokenrace_run(steps, len(steps), byref(call), threads):
             raise MemoryError("the CPU kernels could not allocate their scratch memory")
         return result
