@@ -100,7 +100,7 @@ class BlockPool:
         """The next owner writes each slot before it reads it, so nothing needs clearing."""
         sequence.cached = sequence.draft_cached = 0
         table = self.tables.pop(sequence, Table())
-        if sequence.error:
+        if sequence.finish_reason == "error":
             self._withdraw(table)
         for block in reversed(table.blocks):  # so that a text is evicted from its end
             self._holders[block] -= 1

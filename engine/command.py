@@ -1,8 +1,11 @@
 """What the command does once its options are read: stream a prompt, or run a job."""
 
 import time
+from collections import Counter
 
 from engine.batch.job import Job
+from engine.batch.readers.source import read_prompt
+from engine.batch.resume import resumed
 from engine.batch.row_maker import single_prompt
 from engine.batch.rows import Rows
 from engine.console import SOME_FAILED, quiet_transformers, say
@@ -24,10 +27,13 @@ def run(call: Call) -> int:
 
 
 def _run_job(call: Call) -> bool:
+    call = resumed(call)
     with Rows(call.command, call.input, call.sampling) as rows:
         if rows.settings:
             names = ", ".join(rows.settings)
             say(f"read as settings: {names} (--no-row-settings turns that off)")
+        if rows.unread_settings:
+            say(f"kept as data: {', '.join(rows.unread_settings)} (--row-settings applies them)")
         job = Job(call, rows)
         if call.job.dry_run:
             job.rehearse()
@@ -36,7 +42,11 @@ def _run_job(call: Call) -> bool:
 
 
 def _run_prompt(call: Call) -> bool:
-    prompt, params, plan = single_prompt(call.command, call.input), call.sampling, Plan(call.engine)
+    text = call.command.prompt or ""
+    if text == "-":
+        text = read_prompt(call.input.encoding)
+    prompt, params = single_prompt(text, call.command, call.input), call.sampling
+    plan = Plan(call.engine)
     plan.check_call(call)
     _sound_request(plan.request_builder(), prompt, params)  # before the wait for the weights
     if params.logprobs is not None or params.prompt_logprobs is not None:
@@ -46,18 +56,19 @@ def _run_prompt(call: Call) -> bool:
     request = _sound_request(engine.requests, prompt, params)
     start = time.perf_counter()
     with open_stream("-") as out:
-        for index, sequence in enumerate(request.sequences):
-            if index:
-                out.write(b"\n---\n")
-            for piece in engine.pieces(sequence):
-                out.write(piece.encode())
-                out.flush()
+        for piece in engine.pieces(request, between="\n---\n"):
+            out.write(piece.encode())
+            out.flush()
     # The line is ended here, so that standard output holds the text and nothing else.
     say()
-    if error := request.result().error:
-        say(f"error: {error}")
-    say(summary(engine.stats, call.engine, start, request.seed))
-    return error is not None
+    result = request.result()
+    if result.error:
+        say(f"error: {result.error}")
+    ends = Counter(output.finish_reason for output in result.outputs if output.is_cut)
+    causes = {"length": f"cut by {request.limit.name}", "repetition": "cut in a loop"}
+    figures = summary(engine.stats, call, plan, start, request.seed, isinstance(prompt, str))
+    say(" | ".join([*(f"{count} {causes[end]}" for end, count in ends.items()), figures]))
+    return result.error is not None
 
 
 def _sound_request(builder: RequestBuilder, prompt: object, params: SamplingParams) -> Request:

@@ -30,6 +30,8 @@ def status_of(command: Callable[..., int], *arguments: object) -> int:
         return 128 + signal.SIGPIPE
     except InputError as error:
         say(f"error: {error}")
+    except MemoryError:
+        say("error: out of memory; lower max_batch_size or kv_cache_tokens")
     except OSError as error:
         say(f"error: {error.filename or 'I/O'}: {error.strerror or error}")
     return BAD_CALL

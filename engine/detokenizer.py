@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 _BROKEN = "\ufffd"  # what a tokenizer decodes part of a character to
@@ -67,7 +68,8 @@ class Detokenizer:
         self._decode = vocabulary.decode
         self._skipped = vocabulary.specials if skip_special else frozenset()
         self._restart([])
-        tail = [token for token in prompt_ids if token not in self._skipped][-_TAIL_TOKENS:]
+        shown = (token for token in reversed(prompt_ids) if token not in self._skipped)
+        tail = [*islice(shown, _TAIL_TOKENS)][::-1]
         for token in tail[self._last_character_start(tail) :]:
             self.push(token)
         self.flush()  # if the output completes the prompt's last character, it still adds that one
@@ -79,7 +81,10 @@ class Detokenizer:
         self._pending.append(token_id)
         text = self._pending_text()
         if text.endswith(_BROKEN):
-            return self._unseen(text[: max(len(text.rstrip(_BROKEN)), len(text) - _MAX_PARTS)])
+            piece = self._unseen(text[: max(len(text.rstrip(_BROKEN)), len(text) - _MAX_PARTS)])
+            if len(self._pending) >= 2 * _TAIL_TOKENS:
+                self._shorten(text)
+            return piece
         piece = self._unseen(text)
         self._restart(self._pending)
         return piece
@@ -92,6 +97,19 @@ class Detokenizer:
         self._context, self._context_text = context, self._decode(context)
         self._pending: list[int] = []
         self._seen = ""  # of the pending tokens' text
+
+    def _shorten(self, text: str) -> None:
+        """A run of broken characters would otherwise be decoded again, whole, for each token.
+
+        The rest must read the same alone, as it does from a character's start.
+        """
+        for start in range(_TAIL_TOKENS, _TAIL_TOKENS + _MAX_PARTS + 1):
+            rest = self._decode(self._pending[start:])
+            given = len(rest) - (len(text) - len(self._seen))  # of the rest's characters
+            if text.endswith(rest) and given >= 0:
+                self._context, self._context_text = [], ""
+                self._pending, self._seen = self._pending[start:], rest[:given]
+                return
 
     def _pending_text(self) -> str:
         whole = self._decode(self._context + self._pending)

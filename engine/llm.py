@@ -3,15 +3,16 @@
 import numbers
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any, Self
 from weakref import WeakSet
 
-from engine.chat import Conversation
 from engine.core import Engine
 from engine.errors import InputError
+from engine.messages import Conversation, is_message
 from engine.modeling.memory import return_unused_memory
+from engine.options.chat import ChatOptions
 from engine.options.engine import EngineOptions
 from engine.options.sampling import SamplingParams
 from engine.plan import Plan
@@ -19,7 +20,7 @@ from engine.request import Request
 from engine.results import Result, Stats
 
 Prompt = str | Sequence[int]
-Messages = Sequence[Mapping[str, Any]]
+Messages = Sequence[Any]  # mappings, or an SDK's message objects
 Params = SamplingParams | Iterable[SamplingParams] | None
 
 _CLOSED = "this LLM is closed"
@@ -33,7 +34,9 @@ class LLM:
     """
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
-        plan = Plan(EngineOptions(model=fspath(model), **options))
+        self._chat_options = ChatOptions.pick(options)
+        own = {name: options[name] for name in options.keys() - vars(self._chat_options).keys()}
+        plan = Plan(EngineOptions(model=fspath(model), **own))
         self._loaded: Engine | None = Engine(plan)
         self._stats = self._loaded.stats
         self._turn = threading.RLock()  # the collector may close a stream in the middle of a call
@@ -52,27 +55,44 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
     ) -> list[Result]:
         """A result for each prompt, under one SamplingParams or one each."""
-        return self._run(_several(prompts, part=numbers.Integral), sampling_params)
+        return self._run(_several(prompts, _is_token_id), sampling_params)
 
     def chat(
-        self, conversations: Messages | Iterable[Messages], sampling_params: Params = None
+        self,
+        conversations: Messages | Iterable[Messages],
+        sampling_params: Params = None,
+        **options: Any,
     ) -> list[Result]:
-        """The assistant's next message in each conversation."""
-        chats = [Conversation(messages) for messages in _several(conversations, part=Mapping)]
+        """The assistant's next message in each conversation. `options` are the chat options, such
+        as `chat_template_kwargs`, `tools`, `chat_template` and `continue_final_message`."""
+        own = self._chat_options.overridden(options)
+        chats = [Conversation(each, None, own) for each in _several(conversations, is_message)]
         return self._run(chats, sampling_params)
 
     def stream(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Messages,
+        sampling_params: SamplingParams | None = None,
+        **options: Any,
     ) -> Iterator[str]:
-        """Pieces that join to the text of `generate`. A failed request raises ValueError."""
+        """Pieces that join to the text of `generate`, or of `chat` if the prompt is messages.
+
+        A failed request raises ValueError.
+        """
+        given: object = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if isinstance(given, list | tuple) and any(map(is_message, given)):
+            given = Conversation(given, None, self._chat_options.overridden(options))
+        elif options:
+            raise TypeError(f"{min(options)} goes with messages, and not with a plain prompt")
         params = SamplingParams() if sampling_params is None else sampling_params
         if not isinstance(params, SamplingParams):
             raise TypeError("sampling_params must be a SamplingParams")
         if params.n != 1:
             raise InputError(f"stream takes n=1, not n={params.n}")
         with self._turn:
-            request = self._engine.requests.build(prompt, params)
-            steps = _pieces(self._engine, request)
+            self._engine.requests.encoder.begin_call()
+            request = self._engine.requests.build(given, params)
+            steps = self._engine.pieces(request)
             self._streams.add(steps)
         return self._in_turns(steps, request)
 
@@ -121,18 +141,19 @@ class LLM:
         if len(each) != len(prompts):
             raise InputError(f"there are {len(prompts)} prompts, but {len(each)} SamplingParams")
         with self._turn:
-            return list(self._engine.results(map(self._engine.requests.build, prompts, each)))
+            self._engine.requests.encoder.begin_call()
+            requests = map(self._engine.requests.build, prompts, each)
+            return list(self._engine.results(requests, are_kept=True))
 
 
-def _pieces(engine: Engine, request: Request) -> Generator[str, None, None]:
-    for sequence in request.sequences:
-        yield from engine.pieces(sequence)
+def _is_token_id(value: object) -> bool:
+    return isinstance(value, numbers.Integral)
 
 
-def _several(given: Any, part: type) -> list[object]:
+def _several(given: Any, is_part: Callable[[object], bool]) -> list[object]:
     """`given` as a list of requests. A list whose items are all parts of a request is one."""
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         return [given]
     listed = list(given)
-    return [listed] if listed and all(isinstance(each, part) for each in listed) else listed
+    return [listed] if listed and all(map(is_part, listed)) else listed

@@ -23,8 +23,8 @@ class StepLoop:
     stats: Stats
     is_torch_serial: bool  # true where our kernels do the heavy work
 
-    def run(self, sequences: Iterator[Sequence | None]) -> Iterator[None]:
-        """Finishes the sequences, and yields after each step. Abandoning it leaves no trace."""
+    def run(self, sequences: Iterator[Sequence | None]) -> Iterator[list[Sequence]]:
+        """Yields after each step, with those that it finished. Abandoning it leaves no trace."""
         with closing(Scheduler(self.pool, self.max_batch_size, sequences, self.stats)) as scheduler:
             while batch := scheduler.schedule(self.draft_tokens):
                 if self.auto_length:
@@ -35,10 +35,10 @@ class StepLoop:
                     self._record(work, outcome)
                 if self.auto_length:
                     self.auto_length.observe(batch)
-                for work in batch:
-                    if work.sequence.finish_reason:
-                        scheduler.retire(work.sequence)
-                yield
+                finished = [work.sequence for work in batch if work.sequence.finish_reason]
+                for sequence in finished:
+                    scheduler.retire(sequence)
+                yield finished
 
     def _record(self, work: Work, outcome: Outcome) -> None:
         sequence = work.sequence

@@ -1,5 +1,6 @@
 """Turns text, a conversation or a list of ids into a prompt's token ids."""
 
+import datetime
 import functools
 import numbers
 import reprlib
@@ -7,30 +8,53 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from engine.chat import ChatEncoder, Conversation
+from engine.chat import ChatEncoder
 from engine.errors import InputError
+from engine.messages import Conversation, is_message
 
-_NO_TOKENIZER = "the model has no tokenizer, so it takes only token ids"
+_NO_TOKENIZER = (
+    "the model has no tokenizer, so it takes only token ids; the option tokenizer names one"
+)
 _PIECE = 2**16  # characters
 _SEAM = 64  # more tokens than a cut can add
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, bos_token_id: int | None, context: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        bos_token_id: int | None,
+        context: int,
+        date: datetime.date | None = None,
+    ) -> None:
         self._tokenizer = tokenizer
         self._bos_token_id = bos_token_id
         self._context = context
+        self._chat = ChatEncoder(tokenizer, date or datetime.date.today())
+
+    @property
+    def chat(self) -> ChatEncoder:
+        if self._tokenizer is None:
+            raise InputError(_NO_TOKENIZER)
+        return self._chat
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._tokenizer is not None and bool(self._tokenizer.chat_template)
+
+    def begin_call(self) -> None:
+        """Each call hears each warning once."""
+        self._chat.said.clear()
 
     def encode(self, prompt: object) -> list[int]:
         """At least one id, or an InputError. Their range is for the gate to check."""
         if isinstance(prompt, Conversation):
-            self.require_chat_template()
-            text = self._chat.render(prompt)
-            self._check_text(text)
-            token_ids = self._chat.encode(text)
+            token_ids = self.chat.encode(prompt, self._check_text)
         elif isinstance(prompt, str):
             self._check_text(prompt)
-            token_ids = self._tokenizer.encode(prompt, verbose=False)
+            token_ids = self._tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
+            if token_ids[: len(self._lead)] != self._lead:  # a chat template may have written it
+                token_ids = self._lead + token_ids
         else:
             token_ids = _listed_ids(prompt)
         if token_ids:
@@ -38,12 +62,6 @@ class PromptEncoder:
         if self._bos_token_id is None:
             raise InputError("the prompt is empty, and the model has no BOS token to start from")
         return [self._bos_token_id]
-
-    def require_chat_template(self) -> None:
-        if self._tokenizer is None:
-            raise InputError(_NO_TOKENIZER)
-        if not self._tokenizer.chat_template:
-            raise InputError("the model has no chat template, so it takes only plain prompts")
 
     def _check_text(self, text: str) -> None:
         if self._tokenizer is None:
@@ -67,12 +85,16 @@ class PromptEncoder:
         return any(total > self._context for total in accumulate(counts))
 
     @functools.cached_property
-    def _chat(self) -> ChatEncoder:
-        return ChatEncoder(self._tokenizer)
+    def _lead(self) -> list[int]:
+        """What the tokenizer puts before a text, such as BOS. What it puts after would end it."""
+        encoded = self._tokenizer("a", return_special_tokens_mask=True)
+        return list(encoded["input_ids"][: [*encoded["special_tokens_mask"], 0].index(0)])
 
 
 def _listed_ids(prompt: Any) -> list[int]:
     listed = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if is_message(listed[0] if isinstance(listed, list) and listed else listed):
+        raise InputError("a prompt must be text or a list of token ids; messages go to chat")
     if not isinstance(listed, Sequence) or isinstance(listed, bytes | bytearray):
         raise InputError(
             f"a prompt must be text or a list of token ids, not {reprlib.repr(prompt)}"

@@ -1,16 +1,18 @@
 """A request is a prompt and its settings. It becomes n sequences, or fails alone."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from engine.detokenizer import Detokenizer, Vocabulary
 from engine.errors import InputError
+from engine.limits import Capacity, Limit
+from engine.messages import Conversation
 from engine.options.sampling import SamplingParams
 from engine.prompts import PromptEncoder
-from engine.results import Output, Result
+from engine.results import Logprobs, Output, Result
 from engine.sampling.batch import largest_setting_id
 from engine.sampling.gate import first_illegal
-from engine.seeds import random_seed, sample_key
+from engine.seeds import random_seed, sample_keys
 from engine.sequence import Sequence
 from engine.structured.constraint import Constraint
 from engine.structured.grammars import Grammars
@@ -18,28 +20,38 @@ from engine.structured.grammars import Grammars
 
 @dataclass
 class Request:
+    """A sequence holds a copy of the prompt, so each is made when its turn comes, and is dropped
+    once `collect` has its output."""
+
     params: SamplingParams
     seed: int
     prompt_ids: list[int] = field(default_factory=list)
-    sequences: list[Sequence] = field(default_factory=list)  # none if it was refused
+    sequences: Iterator[Sequence] = field(default_factory=lambda: iter(()))
+    unfinished: int = 0
+    limit: Limit = field(default_factory=Limit)
     refusal: str | None = None
+    _outputs: dict[int, Output] = field(default_factory=dict)
+    _errors: dict[tuple[bool, int], str] = field(default_factory=dict)
+    _prompt_logprobs: list[Logprobs | None] | None = None
 
-    @property
-    def is_done(self) -> bool:
-        return all(sequence.finish_reason for sequence in self.sequences)
+    def refuse(self, cause: str) -> None:
+        self.refusal, self.sequences, self.unfinished = cause, iter(()), 0
+
+    def collect(self, sequence: Sequence) -> None:
+        self._outputs[sequence.index] = sequence.output()
+        self.unfinished -= 1
+        if sequence.error:  # a failure goes before a cut
+            self._errors[sequence.finish_reason != "error", sequence.index] = sequence.error
+        if sequence.params.prompt_logprobs is not None:
+            self._prompt_logprobs = sequence.prompt_logprobs
 
     def result(self) -> Result:
         if self.refusal:
             outputs = [Output("", [], "error") for _ in range(self.params.n)]
             return Result(self.prompt_ids, outputs, self.seed, self.refusal, refused=True)
-        scored = self.params.prompt_logprobs is not None
-        return Result(
-            self.prompt_ids,
-            [sequence.output() for sequence in self.sequences],
-            self.seed,
-            next((sequence.error for sequence in self.sequences if sequence.error), None),
-            self.sequences[0].prompt_logprobs if scored else None,
-        )
+        outputs = [self._outputs[index] for index in sorted(self._outputs)]
+        error = self._errors[min(self._errors)] if self._errors else None
+        return Result(self.prompt_ids, outputs, self.seed, error, self._prompt_logprobs)
 
 
 @dataclass(frozen=True)
@@ -49,36 +61,36 @@ class RequestBuilder:
     encoder: PromptEncoder
     vocabulary: Vocabulary
     grammars: Grammars
-    vocab_size: int
+    capacity: Capacity
     end_token_ids: tuple[int, ...]
-    context: int
-    cache_tokens: int
+    model_defaults: Mapping[str, float]
 
-    def build(self, prompt: object, params: SamplingParams) -> Request:
+    @property
+    def vocab_size(self) -> int:
+        return self.capacity.vocab_size
+
+    def build(
+        self, prompt: object, params: SamplingParams, echoes: bool = False, unscored: int = 1
+    ) -> Request:
+        """With `echoes`, each sample's record repeats the prompt. Its first `unscored` tokens get
+        no logprobs."""
         request = Request(params, random_seed() if params.seed is None else params.seed)
+        max_tokens = params.token_limit(isinstance(prompt, Conversation))
         try:
-            request.prompt_ids = self.encoder.encode(prompt)
-            self._check_ids(request.prompt_ids, "the prompt")
+            request.prompt_ids = ids = self.encoder.encode(prompt)
+            self._check_ids(ids, "the prompt")
             self.check_settings(params)
-            max_tokens = self._fitting_max_tokens(len(request.prompt_ids), params.max_tokens)
+            copies = params.n if echoes else 1
+            request.limit = self.capacity.limit(params, max_tokens, len(ids), copies)
         except InputError as error:
-            request.refusal = str(error)
+            request.refuse(str(error))
             return request
 
-        stop_ids = self._stop_ids(params)
-        grammar = self.grammars.of(params, stop_ids)
-        before = grammar.lead_in if grammar else request.prompt_ids
-        for index in range(params.n):
-            own = replace(
-                params,
-                seed=sample_key(request.seed, request.prompt_ids, index),
-                max_tokens=max_tokens,
-                stop_token_ids=list(stop_ids),
-                prompt_logprobs=params.prompt_logprobs if index == 0 else None,
-            )
-            text = Detokenizer(self.vocabulary, before, params.skip_special_tokens)
-            constraint = Constraint(grammar) if grammar else None
-            request.sequences.append(Sequence(request.prompt_ids, own, stop_ids, text, constraint))
+        stop_loops = max_tokens is None if params.stop_loops is None else params.stop_loops
+        changes = {"stop_loops": stop_loops, **params.taken_from(self.model_defaults)}
+        keys = sample_keys(request.seed, ids)
+        request.sequences = self._sequences(ids, params, changes, keys, request.limit, unscored)
+        request.unfinished = params.n
         return request
 
     def scoring(self, token_ids: Collection[int], scored: int) -> Request:
@@ -90,13 +102,17 @@ class RequestBuilder:
             return Request(SamplingParams(), seed=0)  # with no sequence, it is done
         *prompt, last = token_ids
         params = SamplingParams(
-            allowed_token_ids=[last], max_tokens=1, ignore_eos=True, logprobs=0, prompt_logprobs=0
+            temperature=0,
+            allowed_token_ids=[last],
+            max_tokens=1,
+            ignore_eos=True,
+            logprobs=0,
+            prompt_logprobs=0,
         )
-        roomier = replace(self, context=self.context + 1, cache_tokens=self.cache_tokens + 1)
-        request = roomier.build(prompt, params)
-        for sequence in request.sequences:
-            sequence.prompt_logprobs = [None] * (len(token_ids) - scored)
-        return request
+        own = self.capacity
+        roomier = replace(own, context=own.context + 1, cache_tokens=own.cache_tokens + 1)
+        builder = replace(self, capacity=roomier)
+        return builder.build(prompt, params, unscored=len(token_ids) - scored)
 
     def check_settings(self, params: SamplingParams) -> None:
         token, name = largest_setting_id(params)
@@ -109,20 +125,27 @@ class RequestBuilder:
         if (token := first_illegal(token_ids, self.vocab_size)) is not None:
             raise InputError(f"{source} has token id {token}, outside 0 to {self.vocab_size - 1}")
 
-    def _fitting_max_tokens(self, prompt_length: int, max_tokens: int | None) -> int:
-        room = self.context - prompt_length
-        if room < (0 if max_tokens == 0 else 1):
-            raise InputError(
-                f"the prompt is too long: its {prompt_length} tokens leave no room "
-                f"in the context of {self.context}"
-            )
-        max_tokens = room if max_tokens is None else min(max_tokens, room)
-        if prompt_length + max_tokens > self.cache_tokens:
-            raise InputError(
-                f"a prompt of {prompt_length} tokens and {max_tokens} more can never fit the cache "
-                f"of {self.cache_tokens}; lower max_tokens or raise kv_cache_tokens"
-            )
-        return max_tokens
+    def _sequences(
+        self,
+        prompt_ids: list[int],
+        params: SamplingParams,
+        changes: Mapping[str, object],
+        keys: Iterator[int],
+        limit: Limit,
+        unscored: int,
+    ) -> Iterator[Sequence]:
+        stop_ids = self._stop_ids(params)
+        grammar = self.grammars.of(params, stop_ids)
+        before = grammar.lead_in if grammar else prompt_ids
+        shared = {**changes, "max_tokens": limit.tokens, "stop_token_ids": list(stop_ids)}
+        for index in range(params.n):
+            scored = params.prompt_logprobs if index == 0 else None
+            own = params.overridden(shared | {"seed": next(keys), "prompt_logprobs": scored})
+            text = Detokenizer(self.vocabulary, before, params.skip_special_tokens)
+            constraint = Constraint(grammar) if grammar else None
+            sequence = Sequence(prompt_ids, own, stop_ids, text, constraint, limit, index)
+            sequence.prompt_logprobs *= unscored
+            yield sequence
 
     def _stop_ids(self, params: SamplingParams) -> dict[int, str | int | None]:
         """Each token that ends the text, to its stop_reason."""

@@ -19,11 +19,16 @@ class Output:
 
     text: str
     token_ids: list[int]
-    finish_reason: str  # "stop", "length" or "error"
+    finish_reason: str  # "stop", "length", "repetition" or "error"
     stop_reason: str | int | None = None  # the stop string or stop id that matched
     logprobs: list[Logprobs] | None = None
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+
+    @property
+    def is_cut(self) -> bool:
+        """A request for no tokens has no text to cut."""
+        return self.finish_reason in ("length", "repetition") and bool(self.token_ids)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from engine.detokenizer import Detokenizer
+from engine.limits import Limit
 from engine.options.sampling import SamplingParams
 from engine.results import Logprobs, Output
-from engine.stops import find_stop, safe_length
+from engine.stops import find_stop, is_loop, safe_length
 from engine.structured.constraint import Constraint
 
 
@@ -17,6 +18,8 @@ class Sequence:
     stop_ids: Mapping[int, str | int | None]  # each token that ends the text, to its stop_reason
     detokenizer: Detokenizer
     constraint: Constraint | None = None  # dropped at the end, with its matcher's memory
+    limit: Limit = field(default_factory=Limit)  # what its max_tokens stands for
+    index: int = 0  # among its request's samples
 
     token_ids: list[int] = field(init=False)  # the prompt, then the output
     # The leading tokens that each model's cache holds. Rolling back is lowering these.
@@ -70,9 +73,15 @@ class Sequence:
             self.finish("stop", self.stop_ids[token_id])
         elif not self._extend_text(self.detokenizer.push(token_id)) and self.constraint:
             self._advance(self.constraint, token_id)
+        if not self.finish_reason and self._loops():
+            self.finish("repetition")
         if not self.finish_reason and self.room == 0:
-            self.finish("length")
-        if self.finish_reason:
+            if self.limit.is_failure:
+                self.fail(f"the text outgrew {self.limit.name}; {self.limit.remedy}")
+            else:
+                self.finish("length")
+        if self.finish_reason and self.constraint:
+            self._check_form(self.constraint, token_id)
             self.constraint = None
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
@@ -95,6 +104,25 @@ class Sequence:
             self.drafted_tokens,
             self.accepted_tokens,
         )
+
+    def _loops(self) -> bool:
+        may_stop = self.params.stop_loops and self.generated >= self.params.min_tokens
+        return bool(may_stop) and is_loop(self.token_ids, len(self.prompt_ids))
+
+    def _check_form(self, constraint: Constraint, last_token: int) -> None:
+        """A constrained text that something else has ended is an error, unless it is whole."""
+        if self.finish_reason == "length":
+            cause = f"{self.limit.name} after {self.generated} tokens; {self.limit.remedy}"
+        elif self.finish_reason == "repetition":
+            cause = (
+                "stop_loops, since it repeats one pattern; bound that part, or change the prompt"
+            )
+        elif self.stop_reason is not None and last_token not in self.stop_ids:
+            cause = f"the stop string {self.stop_reason!r:.40}; remove that from stop"
+        else:
+            return
+        if not constraint.is_match(self.text):
+            self.error = f"the text does not match {self.params.form}: it was cut by {cause}"
 
     def _advance(self, constraint: Constraint, token_id: int) -> None:
         constraint.advance(token_id)

@@ -1,6 +1,11 @@
-"""Stop strings, sought in text that arrives piece by piece."""
+"""What ends a text as it grows: stop strings, and loops."""
 
+from array import array
 from collections.abc import Sequence
+
+LOOP_TOKENS, LOOP_REPEATS = 256, 4  # a loop has at least this many of each
+_LONGEST_PATTERN = 1024
+_LOOK_EVERY = 16  # tokens
 
 
 def find_stop(text: str, stops: Sequence[str], after: int) -> tuple[int, str] | None:
@@ -21,3 +26,16 @@ def safe_length(text: str, stops: Sequence[str]) -> int:
         if any(stop != tail and stop.startswith(tail) for stop in stops):
             return start
     return len(text)
+
+
+def is_loop(token_ids: list[int], start: int) -> bool:
+    """Whether the tokens from `start` on end in one pattern repeated. Only some lengths count."""
+    length = len(token_ids) - start
+    if length <= LOOP_TOKENS or length % _LOOK_EVERY:
+        return False
+    tail = array("i", token_ids[-min(length, LOOP_REPEATS * _LONGEST_PATTERN) :])
+    text, least = tail.tobytes(), LOOP_TOKENS * tail.itemsize
+    if (earlier := text.rfind(text[-least:], 0, -1)) < 0:
+        return False
+    pattern = text[earlier + least :]
+    return text.endswith(pattern * LOOP_REPEATS)

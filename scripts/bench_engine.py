@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import yaml
 from bench import machine
-from engine_bench import contenders, memory, speed
+from engine_bench import busy, contenders, memory, speed
 from engine_bench.inputs import read_questions
 from engine_bench.job import TEMPERATURE, TOP_P
 from engine_bench.models import Model
@@ -29,6 +29,7 @@ SUITES = {
     "prefix": speed.prefix,
     "file-one": speed.file_one,
     "file-batch": speed.file_batch,
+    "busy": busy.suite,
     "memory": memory.suite,
 }
 NEED_PROMPTS = {"file-one", "file-batch"}

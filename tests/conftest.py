@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,12 @@ def gpt2_with_draft():
 def target(tmp_path_factory):
     """The folder of a tiny Llama with a byte tokenizer and a chat template."""
     return tiny.save(tiny.model(), tmp_path_factory.mktemp("target"), tiny.byte_tokenizer())
+
+
+@pytest.fixture
+def folder(target, tmp_path):
+    """A copy of `target` to change."""
+    return shutil.copytree(target, tmp_path / "model")
 
 
 @pytest.fixture(scope="session")

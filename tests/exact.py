@@ -1,6 +1,7 @@
 """For tests that compare bits."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
@@ -12,9 +13,11 @@ def bits(numbers):
 
 @contextmanager
 def threads(count):
+    """This many, however few processors there are."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        yield
+        with mock.patch("engine.threads._processors", lambda: count):
+            yield
     finally:
         torch.set_num_threads(before)

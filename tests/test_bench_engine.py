@@ -231,3 +231,9 @@ def test_encodings_and_line_ends_change_nothing(bench, model, tmp_path, encoding
     text = "\n\n".join(json.dumps({"prompt": each}, ensure_ascii=False) for each in questions)
     path = written(tmp_path, text.replace("\n", newline).encode(encoding))
     assert sorted(bench.inputs.read_questions(path, [model], 3)) == questions
+
+
+def test_the_busy_suite_races_threads_beside_each_load_and_compares_their_texts(run):
+    tables = run("--suite", "busy")
+    assert list(tables["busy"]["3 steady"])[-2:] == ["2 / one", "8 / one"]
+    assert tables["targets"]["a busy machine: the text"]["result"] == "met"

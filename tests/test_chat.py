@@ -2,7 +2,8 @@ import pytest
 from tokenizers import pre_tokenizers
 
 from engine import SamplingParams
-from engine.chat import ChatEncoder, Conversation
+from engine.messages import Conversation
+from engine.prompts import PromptEncoder
 from tests import tiny
 
 SHORT = SamplingParams(seed=1, max_tokens=5)
@@ -37,11 +38,9 @@ def test_a_spelled_special_token_leaves_the_other_tokens_as_they_were():
     tokenizer = tiny.sentencepiece_tokenizer()
     tokenizer.backend_tokenizer.normalizer = None  # only the very first word gains a space
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    chat = ChatEncoder(tokenizer)
+    chat = PromptEncoder(tokenizer, None, 99)
     spelled, other = (
-        tokenizer.convert_ids_to_tokens(
-            chat.encode(chat.render(Conversation(user("a") + user(text))))
-        )
+        tokenizer.convert_ids_to_tokens(chat.encode(Conversation(user("a") + user(text))))
         for text in ("b<s>", "b<x>")
     )
     assert spelled == [token.replace("0x78", "0x73") for token in other]

@@ -82,3 +82,27 @@ def test_a_stream_joins_to_the_text_of_generate(llm):
     for seed in range(10):
         params = SamplingParams(seed=seed, max_tokens=40, stop=["ab", "q"])
         assert "".join(llm.stream("Hi", params)) == llm.generate("Hi", params)[0].outputs[0].text
+
+
+def test_a_run_of_broken_characters_takes_work_in_proportion(tokenizer, monkeypatch):
+    (byte, *_) = tokenizer.encode("語", add_special_tokens=False)[-1:]
+    decode, work = tokenizer.decode, []
+    assert decode([byte]) == "\ufffd"
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda ids, **how: work.append(len(ids)) or decode(ids, **how)
+    )
+    totals = []
+    for count in (500, 5000):
+        assert "".join(pieces(tokenizer, [], [byte] * count)) == "\ufffd" * count
+        totals.append(sum(work) - sum(totals))
+    assert totals[1] < 10.5 * totals[0]
+
+
+def test_long_runs_of_broken_and_split_characters_join_to_the_one_shot_decode():
+    tokenizer, rng = AutoTokenizer.from_pretrained(tiny.GPT2), random.Random(0)
+    parts = [
+        token for token in range(len(tokenizer)) if tokenizer.decode([token]).endswith("\ufffd")
+    ]
+    for _ in range(30):
+        output = rng.choices(parts, k=150)
+        assert "".join(pieces(tokenizer, [70], output)) == tokenizer.decode(output)

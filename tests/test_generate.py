@@ -11,6 +11,7 @@ import pytest
 
 from engine import SamplingParams, cli
 from engine.options.call import Call
+from engine.options.chat import ChatOptions
 from engine.options.declare import by_name
 from engine.options.evaluate import CompareOptions, PerplexityOptions
 from engine.options.flags import as_flag
@@ -84,7 +85,7 @@ def test_evaluates_help_needs_no_torch(name):
 
 def test_the_manual_lists_every_option_of_evaluate():
     manual = (ROOT / "docs" / "evaluating.md").read_text()
-    names = by_name([PerplexityOptions, CompareOptions])
+    names = by_name([PerplexityOptions, CompareOptions]).keys() - by_name([ChatOptions]).keys()
     assert [name for name in names if f"`{as_flag(name)}" not in manual] == []
 
 

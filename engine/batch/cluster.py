@@ -1,35 +1,77 @@
-"""A job's rows through Ray Data, and their records back in order."""
+"""A job's rows through Ray actors, and their records back in order.
 
-import json
+This process hands a chunk of rows only to a worker that is loaded and idle. So no worker waits for
+rows, and a dead one's chunk goes to the first that is free.
+"""
+
 import math
+import time
+import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, fields
-from itertools import islice
+from dataclasses import dataclass, fields, replace
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from engine.batch.feed import Feed
 from engine.batch.input_row import InputRow
-from engine.batch.ray_worker import RayWorker
-from engine.batch.worker import WINDOW_BATCHES
+from engine.batch.worker import WINDOW_BATCHES, Worker
+from engine.console import quiet_transformers
 from engine.errors import InputError, warn
 from engine.options.engine import EngineOptions
+from engine.plan import Plan
 from engine.results import Stats
 
 CHUNK_BATCHES = 4  # a worker's batch drains at the end of each chunk, so a chunk holds several
+TRIES = 5  # deaths on one chunk, or of each worker as it starts
+PATIENCE_SECONDS = 60
+
+
+class Reply(NamedTuple):
+    lines: list[bytes]
+    stats: Stats
+    warnings: list[str]
+
+
+class RayWorkerActor:
+    """What runs in a worker's process."""
+
+    def run(self, job: EngineOptions | list[InputRow]) -> Reply:
+        """Loads the engine, or runs a chunk."""
+        with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as seen:
+            if isinstance(job, EngineOptions):
+                quiet_transformers()
+                self._worker = Worker(Plan(job))
+            lines = list(self._worker.lines(job)) if isinstance(job, list) else []
+        told = [str(each.message) for each in seen if each.category is RuntimeWarning]
+        return Reply(lines, self._worker.stats, told)
+
+    def ping(self) -> None:
+        """Its second thread answers this, however long a chunk takes."""
+
+
+@dataclass
+class _Chunk:
+    rows: list[InputRow]
+    is_running: bool = False
+    deaths: int = 0
+    lines: list[bytes] | None = None
 
 
 class Cluster:
-    """As Worker, for `count` rows, if that is known. Ray must be connected."""
+    """As Worker. Ray must be connected."""
 
-    def __init__(self, options: EngineOptions, workers: int | None, count: int | None) -> None:
-        self._options, self._count = options, count
+    def __init__(self, options: EngineOptions, workers: int | None) -> None:
         machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self._workers, self._needs = share_out(machines, options.device, workers)
-        self._stats: dict[str, Stats] = {}  # by worker
+        device = options.device_given(int(sum(each.get("GPU", 0) for each in machines)))
+        self._options = _with_whole_paths(replace(options, device=device))
+        self._workers, self._needs = share_out(machines, device, workers)
+        self.device_type = device.partition(":")[0]
+        self._stats: dict[Any, Stats] = {}  # by actor
+        self._idle: list[Any] = []
+        self._calls: dict[Any, tuple[Any, _Chunk | None]] = {}  # the actor, and None as it loads
+        self._failed_starts = 0
 
     @property
     def stats(self) -> Stats:
@@ -41,55 +83,74 @@ class Cluster:
         return Stats(**total)  # type: ignore[arg-type]
 
     def lines(self, rows: Iterable[InputRow]) -> Iterator[bytes]:
-        if (count := self._count) is None:
-            count = len(rows := list(rows))
-        rows, ahead = iter(rows), self._workers * WINDOW_BATCHES // CHUNK_BATCHES
-        size = min(CHUNK_BATCHES * self._options.max_batch_size, math.ceil(count / self._workers))
+        rows, size = iter(rows), CHUNK_BATCHES * self._options.max_batch_size
+        head = list(islice(rows, size * self._workers))
+        rows, size = chain(head, rows), max(1, math.ceil(len(head) / self._workers))
+        chunks = map(_Chunk, iter(lambda: list(islice(rows, size)), []))
+        for _ in range(min(self._workers, len(head))):
+            self._start_worker()
 
-        # Beside this process, so that the loss of any other machine spares it.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        feed = ray.remote(Feed).options(num_cpus=0, scheduling_strategy=here).remote()
+        window, most = list[_Chunk](), self._workers * WINDOW_BATCHES // CHUNK_BATCHES
+        while window := [*window, *islice(chunks, most - len(window))]:
+            for chunk in window:  # the oldest first
+                if self._idle and not chunk.is_running and chunk.lines is None:
+                    self._call(self._idle.pop(), chunk)
+            self._settle(self._next_reply())
+            while window and window[0].lines is not None:
+                yield from window.pop(0).lines or ()
 
-        def put(number: int) -> None:
-            ray.get(feed.put.remote(number, list(islice(rows, size))))
+    def _start_worker(self) -> None:
+        actor = ray.remote(RayWorkerActor).options(max_concurrency=2, **self._needs).remote()
+        self._calls[actor.run.remote(self._options)] = actor, None
 
-        for number in range(ahead):
-            put(number)
+    def _call(self, actor: Any, chunk: _Chunk) -> None:
+        chunk.is_running = True
+        self._calls[actor.run.remote(chunk.rows)] = actor, chunk
+
+    def _next_reply(self) -> Any:
+        """A chunk may take hours, so it waits for as long as some worker answers. If none does,
+        it says so, and waits on: a cluster may yet grow, or another job end."""
+        start, pings = time.monotonic(), list[Any]()
+        while not (done := ray.wait([*self._calls], timeout=PATIENCE_SECONDS / 2)[0]):
+            if pings and not ray.wait(pings, timeout=0)[0]:
+                needs = ", ".join(f"{name} {count}" for name, count in self._needs.items())
+                warn(
+                    f"no progress for {time.monotonic() - start:.0f} seconds: Ray has no room for "
+                    f"a worker ({needs}), or the workers do not answer; still waiting"
+                )
+            pings = [actor.ping.remote() for actor, _ in self._calls.values()]
+        return done[0]
+
+    def _settle(self, call: Any) -> None:
+        actor, chunk = self._calls.pop(call)
         try:
-            for number, chunk in enumerate(self._map(math.ceil(count / size), feed)):
-                self._hear(json.loads(chunk["report"][0].as_py()))
-                yield from chunk["lines"][0].as_py().splitlines(keepends=True)
-                if ray.get(feed.retire.remote(number)):
-                    warn("a Ray worker died, and its rows were run again")
-                put(number + ahead)
+            reply: Reply = ray.get(call)
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, InputError):
                 raise InputError(f"on a Ray worker: {error.cause}") from None
-            raise
-
-    def _map(self, chunks: int, feed: Any) -> Any:
-        numbers = ray.data.from_items(list(range(chunks)), override_num_blocks=chunks)
-        context = numbers.context
-        context.execution_options.preserve_order = True
-        context.execution_no_progress_timeout_s = -1  # a chunk of long texts may take hours
-        context.raise_original_map_exception = True
-        context.enable_progress_bars = False
-        # One task at a time, so that the oldest chunk never queues behind one that awaits its rows.
-        pool = ray.data.ActorPoolStrategy(
-            size=min(self._workers, chunks), max_tasks_in_flight_per_actor=1
-        )
-        return numbers.map_batches(
-            RayWorker,
-            fn_constructor_kwargs=_with_whole_paths(self._options),
-            fn_kwargs={"_feed": feed},
-            compute=pool,
-            **self._needs,
-        ).iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-
-    def _hear(self, report: dict[str, Any]) -> None:
-        self._stats[report["worker"]] = Stats(**report["stats"])
-        for message in report["warnings"]:
+            raise error.cause from error
+        except ray.exceptions.ActorUnschedulableError as error:
+            raise InputError(f"Ray cannot place a worker: {error}") from None
+        except ray.exceptions.RayError:  # it died, or Ray ended it for memory, or lost its machine
+            return self._replace(actor, chunk)
+        self._stats[actor] = reply.stats
+        for message in reply.warnings:
             warn(message)
+        if chunk:
+            chunk.lines, self._failed_starts = reply.lines, 0
+        self._idle.append(actor)
+
+    def _replace(self, actor: Any, chunk: _Chunk | None) -> None:
+        ray.kill(actor)  # one that is only out of reach must give up its place
+        if chunk:
+            chunk.is_running, chunk.deaths = False, chunk.deaths + 1
+        else:
+            self._failed_starts += 1
+        if (chunk and chunk.deaths == TRIES) or self._failed_starts == TRIES * self._workers:
+            when = f"on the rows from {chunk.rows[0].place}" if chunk else "as it started"
+            raise InputError(f"a Ray worker died {TRIES} times {when}; is it short of memory?")
+        warn("a Ray worker died; another takes its place, and its rows run again")
+        self._start_worker()
 
 
 def share_out(
@@ -110,10 +171,14 @@ def share_out(
     return workers, {"num_cpus": most}
 
 
-def _with_whole_paths(options: EngineOptions) -> dict[str, Any]:
+def _with_whole_paths(options: EngineOptions) -> EngineOptions:
     """A worker has another working folder."""
-    values = asdict(options)
-    for name in ("model", "draft"):
-        if values[name] and Path(values[name]).is_dir():
-            values[name] = str(Path(values[name]).absolute())
-    return values
+    names = {name: getattr(options, name) for name in ("model", "draft", "tokenizer")}
+    if options.draft in ("none", "self", "ngram"):
+        del names["draft"]
+    folders: dict[str, Any] = {
+        name: str(Path(path).absolute())
+        for name, path in names.items()
+        if path and Path(path).is_dir()
+    }
+    return replace(options, **folders)

@@ -6,16 +6,37 @@ import re
 import reprlib
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from engine.batch.template import Template
 from engine.errors import InputError
+from engine.options.chat import ROW_CHAT_OPTIONS
 from engine.options.input import InputOptions
 from engine.options.sampling import SamplingParams
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+CHAT_SETTINGS = ("system", *ROW_CHAT_OPTIONS)
 _LONGEST_NAME = 1000
+
+_NESTED = "its options as fields of the row itself"
+# What other libraries call our options.
+_FOREIGN_NAMES = {
+    **dict.fromkeys(
+        ("max_new_tokens", "max_completion_tokens", "max_output_tokens", "max_gen_toks"),
+        "max_tokens",
+    ),
+    **dict.fromkeys(("sampling_params", "generation_config", "generation_kwargs"), _NESTED),
+    **dict.fromkeys(("system_prompt", "system_message"), "system"),
+    **dict.fromkeys(("stop_sequences", "stop_strings"), "stop"),
+    **dict.fromkeys(("response_format", "guided_json"), "json_schema"),
+    "guided_regex": "regex",
+    "guided_choice": "choices",
+    "min_new_tokens": "min_tokens",
+    "num_return_sequences": "n",
+    "do_sample": "temperature",
+    "enable_thinking": "chat_template_kwargs",
+}
 
 
 class Roles(NamedTuple):
@@ -41,8 +62,9 @@ class Columns:
             self._prompts = {name: name for name in PROMPT_FIELDS}
         self._id = options.id_column or "id"
         taken = {_key(name) for name in [self._id, *self._prompts.values()]}
-        declared = SamplingParams.declared() if options.row_settings else ()
-        self._settings = [each.name for each in declared if each.name not in taken]
+        declared = [*(each.name for each in SamplingParams.declared()), *CHAT_SETTINGS]
+        self._declared = [name for name in declared if name not in taken]
+        self._settings = self._declared if options.reads_settings else []
         self._read = taken | set(self._settings)
         self.roles = functools.lru_cache(64)(self._roles)
 
@@ -50,6 +72,30 @@ class Columns:
         keys = set(map(_key, set(names)))
         found = (_key(name) in keys for name in self._prompts.values())
         return all(found) if self.template else any(found)
+
+    def has_id(self, names: Collection[str]) -> bool:
+        return _key(self._id) in map(_key, names)
+
+    def is_unread_setting(self, name: str) -> bool:
+        """Whether it is named like an option, and is data only because `row_settings` is unset."""
+        is_unasked = self._options.row_settings is None and not self._settings
+        return is_unasked and _key(name) in self._declared
+
+    def misnamed(self, names: Iterable[str]) -> str | None:
+        """A message on those that are no settings, but look as if they were meant to be."""
+        guesses = ((name, self._likely_option(name)) for name in names)
+        found = [f"{name!r:.60} (did you mean {guess}?)" for name, guess in guesses if guess]
+        return (
+            f"these are no options, so they go to extra: {', '.join(found[:10])}" if found else None
+        )
+
+    def _likely_option(self, name: str) -> str | None:
+        if not self._settings or (key := _key(name)) in self._read:
+            return None
+        long_enough = (each for each in self._settings if len(each) > 7)  # `choice` is no typo
+        close = difflib.get_close_matches(key, long_enough, n=1, cutoff=0.88)
+        bare = (each for each in self._settings if each.replace("_", "") == key)
+        return _FOREIGN_NAMES.get(key) or next(bare, None) or next(iter(close), None)
 
     def missing(self, names: Collection[str]) -> str | None:
         """What the job asks for that is not among `names`."""

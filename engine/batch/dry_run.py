@@ -21,16 +21,17 @@ def report(rows: Iterable[InputRow], builder: RequestBuilder) -> Iterator[str]:
             failing += 1
             yield f"{row.place} (id {row.id!r:.80}): {request.refusal}"
             continue
-        ids, room = request.prompt_ids, request.sequences[0].room
+        ids, room = request.prompt_ids, request.limit.tokens
         prompt_tokens, longest = prompt_tokens + len(ids), max(longest, len(ids))
         most_output += room * row.params.n
-        cramped += room < (row.params.max_tokens or 0)
+        cramped += room < (row.params.token_limit(row.is_chat) or 0)
         if not shown:
             text = builder.vocabulary.decode(ids) if builder.vocabulary.has_text else str(ids)
             shown = [f"--- {row.place}, as the model will see it ({len(ids)} tokens)", text, "---"]
     yield from shown
     yield f"{counted(count, 'row')}, of which {failing} would fail"
-    yield f"{prompt_tokens} prompt tokens; the longest has {longest}, of {builder.context} possible"
+    context = builder.capacity.context
+    yield f"{prompt_tokens} prompt tokens; the longest has {longest}, of {context} possible"
     yield f"{most_output} generated tokens at most"
     if cramped:
         yield f"less room than max_tokens is left by {counted(cramped, 'prompt')}"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from engine.messages import Conversation
 from engine.options.sampling import SamplingParams
 
 RowId = str | int | float
@@ -18,3 +19,7 @@ class InputRow:
     error: str | None = None
     endpoint: str | None = None  # of a row of an OpenAI batch file, which is answered in kind
     echo: bool = False  # such a row may ask for its prompt before each text
+
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.prompt, Conversation)

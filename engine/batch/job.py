@@ -15,8 +15,9 @@ from engine.batch.input_row import InputRow
 from engine.batch.progress import Tally, with_bar
 from engine.batch.ray_session import ray_session
 from engine.batch.results import Resumable, Stream
+from engine.batch.resume import Settings
 from engine.batch.rows import Rows
-from engine.batch.state import JobState
+from engine.batch.state import VERSION, JobState
 from engine.batch.worker import Worker
 from engine.console import counted, printable, say
 from engine.errors import InputError, warn
@@ -42,6 +43,8 @@ class Job:
         else:
             self._plan = Plan(call.engine)
         self._plan.check_call(call)
+        self._settings = Settings(call, self._plan, rows)
+        self._has_plain_prompts = False
         self._total = None if rows.total is None else len(range(rows.total)[call.job.rows])
 
     def rehearse(self) -> None:
@@ -60,6 +63,8 @@ class Job:
                     without = ", without --overwrite," * self._call.job.overwrite
                     say(f"not done: the same command{without} continues the job")
                 raise
+        if isinstance(results, Resumable) and results.state.first_version < VERSION:
+            figures = f"an earlier release began this job, and its defaults are kept | {figures}"
         say(f"done: {results.tally} | {figures}")
         return results.tally
 
@@ -71,13 +76,20 @@ class Job:
             say(f"continuing after {counted(results.kept, 'row')}")
         # On a terminal, a bar would break into the records.
         is_hidden = self._call.command.output == "-" and sys.stdout.isatty()
-        worker = self._start_worker(stack, results.kept)
+        worker = self._start_worker(stack)
+        if isinstance(results, Resumable):  # only now is it known where Ray's workers run
+            results.state.settings.update(self._settings.stored(worker.device_type))
         start = time.perf_counter()
-        lines = worker.lines(chain([first], results.todo))
+        lines = worker.lines(map(self._noted, chain([first], results.todo)))
         shown = with_bar(lines, results.kept, self._total, lambda: worker.stats.generated_tokens)
         with closing(shown):
             results.write(lines if is_hidden else shown)
-        return summary(worker.stats, self._call.engine, start, self._call.sampling.seed or 0)
+        seed = self._call.sampling.seed or 0
+        return summary(worker.stats, self._call, self._plan, start, seed, self._has_plain_prompts)
+
+    def _noted(self, row: InputRow) -> InputRow:
+        self._has_plain_prompts |= isinstance(row.prompt, str) and not row.endpoint
+        return row
 
     @cached_property
     def _revision(self) -> str:
@@ -93,16 +105,18 @@ class Job:
             return Stream(stack.enter_context(open_stream(output)), self._own_rows)
         if Path(output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
             warn(f"{output} gets plain JSON Lines, whatever its name says")
-        state = JobState.of(self._call, self._revision, self._rows.sha256())
+        call, settings = self._call, self._settings.stored(self._plan.device.type)
+        model, digest = str(call.engine.model), self._rows.sha256()
+        state = JobState(False, model, self._revision, digest, call.input.limit, settings)
         stack.enter_context(naming(output))
-        return Resumable(Path(output), state, self._own_rows, self._call.job, stack)
+        return Resumable(Path(output), state, self._settings, self._own_rows, call.job, stack)
 
-    def _start_worker(self, stack: ExitStack, kept: int) -> "Worker | Cluster":
+    def _start_worker(self, stack: ExitStack) -> "Worker | Cluster":
         job = self._call.job
         if not job.ray:
             return Worker(self._plan)
         stack.enter_context(ray_session(job.ray))
         from engine.batch.cluster import Cluster
 
-        count = None if self._total is None else self._total - kept
-        return Cluster(replace(self._call.engine, revision=self._revision), job.workers, count)
+        pinned = replace(self._call.engine, revision=self._revision, chat_date=str(self._plan.date))
+        return Cluster(pinned, job.workers)

@@ -23,18 +23,21 @@ class Tally:
 
     rows: int = 0
     failed: int = 0
-    cut: int = 0
+    cut: int = 0  # by max_tokens or the context
+    looped: int = 0
 
     def add(self, found: Outline) -> None:
         self.rows += 1
         self.failed += found.failed
-        self.cut += found.cut
+        self.cut += found.has_tokens and "length" in found.finish_reasons
+        self.looped += "repetition" in found.finish_reasons
 
     def add_line(self, line: bytes) -> None:
         self.add(outline(line))
 
     def __str__(self) -> str:
-        return f"{counted(self.rows, 'row')}, {self.failed} failed, {self.cut} cut by max_tokens"
+        counts = f"{counted(self.rows, 'row')}, {self.failed} failed, {self.cut} cut by max_tokens"
+        return counts + f", {self.looped} cut in a loop" * bool(self.looped)
 
 
 def with_bar(

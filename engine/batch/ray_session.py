@@ -21,7 +21,7 @@ def ray_session(address: str) -> Iterator[None]:
     elif address != "auto":
         _require_listener(address)
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-    import ray.data
+    import ray
 
     # Even with no dashboard, this server starts, and asks the clouds' metadata services where it
     # runs, for usage figures. Ray has no switch for it, and a job needs nothing of it.
@@ -33,7 +33,6 @@ def ray_session(address: str) -> Iterator[None]:
         except ConnectionError as error:
             raise InputError(f"--ray {address}: {one_line(error)}") from None
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own exits with another status
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # what fails is also raised
         try:
             yield
         finally:

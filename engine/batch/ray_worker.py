@@ -1,21 +1,24 @@
-"""The class that Ray Data maps."""
+"""The class that a user's Ray Data pipeline maps."""
 
 import functools
-import json
-import uuid
-import warnings
-from dataclasses import asdict
+import itertools
+from dataclasses import replace
 from os import PathLike, fspath
 from typing import Any
 
 import pyarrow as pa
-import ray
 
+from engine.batch.input_row import InputRow
 from engine.batch.row_maker import RowMaker
 from engine.batch.worker import Worker
+from engine.errors import warn
 from engine.options.call import Call
-from engine.options.declare import unknown_option
+from engine.options.chat import ChatOptions
+from engine.options.declare import by_name, unknown_option
+from engine.options.engine import EngineOptions
+from engine.options.sampling import SamplingParams
 from engine.plan import Plan
+from engine.seeds import random_seed, row_seed
 
 _ROW_OPTIONS = {"chat", "system", "template", "prompt_column", "id_column", "row_settings"}
 
@@ -25,42 +28,43 @@ class RayWorker:
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         self._call = call = Call.pick(options | {"model": fspath(model)})
-        known = {each.name for each in (*call.engine.declared(), *call.sampling.declared())}
-        if strangers := options.keys() - known - _ROW_OPTIONS:
-            raise TypeError(unknown_option(min(strangers), known | _ROW_OPTIONS))
+        known = by_name([EngineOptions, SamplingParams, ChatOptions]).keys() | _ROW_OPTIONS
+        if strangers := options.keys() - known:
+            raise TypeError(unknown_option(min(strangers), known))
         self._rows = RowMaker(call.command, call.input, call.sampling)
-        self._name = uuid.uuid4().hex
 
-    def __call__(self, batch: Any, *, _feed: Any = None) -> Any:
+    def __call__(self, batch: Any) -> Any:
         """The batch's columns, with `generated_text`, `error` and `record` added."""
-        if _feed is not None:
-            return self._run_chunk(int(batch["item"][0]), _feed)
         if not isinstance(batch, pa.Table):
             columns = {name: pa.array(list(each), from_pandas=True) for name, each in batch.items()}
             batch = pa.table(columns)
-        rows = [self._rows.row(fields, "a row", "") for fields in batch.to_pylist()]
-        results = [result for _, result in self._worker.results(rows)]
-        lines = [line.decode().rstrip() for line in map(self._worker.line, rows, results)]
-        added = {
-            "generated_text": [result.outputs[0].text for result in results],
-            "error": [result.error for result in results],
-            "record": lines,
-        }
-        batch = batch.drop_columns([name for name in added if name in batch.column_names])
+        if misnamed := self._rows.columns.misnamed(batch.column_names):
+            warn(misnamed)
+        rows = self._seeded([self._rows.row(fields, "a row", "") for fields in batch.to_pylist()])
+        added: dict[str, list[str | None]] = {"generated_text": [], "error": [], "record": []}
+        for row, result in self._worker.results(rows):
+            added["generated_text"].append(result.outputs[0].text)
+            added["error"].append(result.error)
+            added["record"].append(self._worker.line(row, result).decode().rstrip())
         for name, values in added.items():
-            batch = batch.append_column(name, pa.array(values, pa.string()))
+            names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+            free = next(each for each in names if each not in batch.column_names)
+            batch = batch.append_column(free, pa.array(values, pa.string()))
         return batch
 
-    def _run_chunk(self, number: int, feed: Any) -> Any:
-        """For the command, which has read the rows already, and prints the figures and warnings."""
-        rows = ray.get(feed.take.remote(number))  # before the load, so that a death there counts
-        with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as seen:
-            lines = b"".join(self._worker.lines(rows))
-        told = [str(each.message) for each in seen if each.category is RuntimeWarning]
-        report = {"worker": self._name, "stats": asdict(self._worker.stats), "warnings": told}
-        return pa.table(
-            {"lines": pa.array([lines], pa.large_binary()), "report": [json.dumps(report)]}
-        )
+    def _seeded(self, rows: list[InputRow]) -> list[InputRow]:
+        """A worker cannot know a row's index, so rows with no id and no seed come with one seed."""
+        job_seed = self._call.sampling.seed
+        alike = [row for row in rows if row.params.seed == row_seed(job_seed or 0, "")]
+        if job_seed is None:
+            for row in alike:
+                row.params = replace(row.params, seed=random_seed())
+        elif alike:
+            warn(
+                "rows with no id and no seed of their own share one seed, so equal prompts get "
+                "equal texts; add an id column, or leave seed unset"
+            )
+        return rows
 
     @functools.cached_property
     def _worker(self) -> Worker:

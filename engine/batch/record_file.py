@@ -34,7 +34,7 @@ class RecordFile:
         self._file.seek(0)
         return iter(self._file.readline, b"")
 
-    def check(self, rows: Iterator[InputRow]) -> Iterator[Outline]:
+    def check(self, rows: Iterator[InputRow]) -> Iterator[tuple[InputRow, Outline]]:
         """The whole records, each of which must be that of the next of `rows`."""
         for number, line in enumerate(self.lines(), 1):
             if _is_torn(line):
@@ -48,7 +48,7 @@ class RecordFile:
                 due = f"the record of id {row.id!r:.80}" if row else "the end"
                 raise InputError(f"{self.path}, line {number}: expected {due}")
             self._end += len(line)
-            yield found
+            yield row, found
 
     def drop_unchecked(self) -> None:
         if self._file.seek(0, os.SEEK_END) > self._end:

@@ -20,7 +20,8 @@ _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 class Outline(NamedTuple):
     id: RowId
     failed: bool
-    cut: bool  # by max_tokens or the context, in any of its samples
+    finish_reasons: list[str]
+    has_tokens: bool  # a row that only scores its prompt has no text to cut
 
 
 def record_line(row: InputRow, result: Result, model: str, vocabulary: Vocabulary) -> bytes:
@@ -35,9 +36,9 @@ def outline(line: bytes) -> Outline:
     record = json.loads(line.decode())
     if "custom_id" in record:
         return Outline(*responses.outline(record))
-    outputs = [output for output in record["outputs"] if output["token_ids"]]
-    is_cut = any(output["finish_reason"] == "length" for output in outputs)
-    return Outline(record["id"], record["error"] is not None, is_cut)
+    ends = [output["finish_reason"] for output in record["outputs"]]
+    has_tokens = any(output["token_ids"] for output in record["outputs"])
+    return Outline(record["id"], record["error"] is not None, ends, has_tokens)
 
 
 def _record(row: InputRow, result: Result) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 from engine.batch.input_row import InputRow
 from engine.batch.progress import Tally
 from engine.batch.record_file import RecordFile
+from engine.batch.resume import Settings
 from engine.batch.state import JobState, companions
 from engine.errors import InputError
 from engine.options.job import JobOptions
@@ -39,18 +40,25 @@ class Resumable:
     """
 
     def __init__(
-        self, path: Path, state: JobState, rows: RowSource, job: JobOptions, files: ExitStack
+        self,
+        path: Path,
+        state: JobState,
+        settings: Settings,
+        rows: RowSource,
+        job: JobOptions,
+        files: ExitStack,
     ) -> None:
         path = path.resolve() if path.is_symlink() else path
-        self._state, self._files = state, files
+        self.state, self._settings, self._files = state, settings, files
         self._state_path, self._retry_path = companions(path)
         self._is_new, self.has_begun = not path.exists(), False
         self._file = self._open(path)
         files.callback(self._remove_if_unused)
         self._retry: RecordFile | None = None
-        self._failed: set[int] = set()  # indices of the records to replace
+        self._outdated: set[int] = set()  # indices of the records to replace
         self.todo, self.kept, self.tally = rows(), 0, Tally()
         self._is_fresh = job.overwrite or self._file.is_empty
+        self._is_retry_stale = self._is_fresh  # one that was left over has other settings
         try:
             earlier = None if job.overwrite else JobState.read(self._state_path)
             if not self._is_fresh:
@@ -64,19 +72,24 @@ class Resumable:
         lines = iter(lines)
         first = list(islice(lines, 1))
         self._file.drop_unchecked()  # before the state, which must never vouch for others' records
-        if self._is_fresh:
+        if self._retry:
+            self._retry.drop_unchecked()
+        elif self._is_retry_stale:
             self._retry_path.unlink(missing_ok=True)
         if first:
-            self._state.write(self._state_path)
+            self.state.write(self._state_path)
         self.has_begun = True
 
         lines = chain(first, lines)
         if self._retry:
-            self._replace_failed(self._retry, lines)
+            self._replace_outdated(self._retry, lines)
+        if self.state.redoes_cut_rows:
+            self.state = replace(self.state, redoes_cut_rows=False)
+            self.state.write(self._state_path)
         for line in lines:
             self._append(self._file, line)
         self._file.sync()
-        replace(self._state, complete=True).write(self._state_path)
+        replace(self.state, complete=True).write(self._state_path)
 
     def _continue(self, earlier: JobState | None, rows: RowSource, retries: bool) -> None:
         path = self._file.path
@@ -84,34 +97,42 @@ class Resumable:
             raise InputError(
                 f"{path} exists, and no {self._state_path.name} says that it is a job's"
             )
-        if differences := self._state.differences(earlier):
+        if differences := self._settings.differences(self.state, earlier):
             raise InputError(f"cannot continue {path}: {'; '.join(differences)}")
-        for index, found in enumerate(self._file.check(self.todo)):
+        self.state = replace(self.state, first_version=earlier.first_version)
+        self._is_retry_stale = self.state.settings["max_tokens"] != earlier.settings.get(
+            "max_tokens"
+        )
+        for index, (row, found) in enumerate(self._file.check(self.todo)):
             self.tally.add(found)
-            if retries and found.failed:
-                self._failed.add(index)
+            if self._settings.has_more_room(row, earlier) and "length" in found.finish_reasons:
+                self.state = replace(self.state, redoes_cut_rows=True)
+                self._outdated.add(index)
+            elif retries and found.failed:
+                self._outdated.add(index)
         self.kept = self.tally.rows
-        if self._failed:
+        if self._outdated:
             self._prepare_retry(rows)
 
     def _prepare_retry(self, rows: RowSource) -> None:
         """Records keep their order, so all are written again, to a file that itself resumes."""
         self._retry = self._open(self._retry_path)
         self.tally, rest = Tally(), rows()
-        for found in self._retry.check(rest):
+        for _, found in () if self._is_retry_stale else self._retry.check(rest):
             self.tally.add(found)
         copied = self.tally.rows
-        done, self._failed = (
+        done, self._outdated = (
             max(self.kept, copied),
-            {each for each in self._failed if each >= copied},
+            {each for each in self._outdated if each >= copied},
         )
-        self.kept = done - len(self._failed)
-        self.todo = (row for at, row in enumerate(rest, copied) if at >= done or at in self._failed)
+        self.kept = done - len(self._outdated)
+        self.todo = (
+            row for at, row in enumerate(rest, copied) if at >= done or at in self._outdated
+        )
 
-    def _replace_failed(self, retry: RecordFile, lines: Iterator[bytes]) -> None:
-        retry.drop_unchecked()
+    def _replace_outdated(self, retry: RecordFile, lines: Iterator[bytes]) -> None:
         for index, old in islice(enumerate(self._file.lines()), self.tally.rows, None):
-            self._append(retry, next(lines) if index in self._failed else old)
+            self._append(retry, next(lines) if index in self._outdated else old)
         retry.take_place_of(self._file)
         self._file = retry
 

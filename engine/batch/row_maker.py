@@ -6,19 +6,22 @@ from dataclasses import replace
 from typing import Any
 
 from engine.batch.cells import NOT_SET, read_setting
-from engine.batch.columns import PROMPT_FIELDS, Columns, Roles
+from engine.batch.columns import CHAT_SETTINGS, PROMPT_FIELDS, Columns, Roles
 from engine.batch.input_row import InputRow, RowId
 from engine.batch.openai.requests import DEFAULT_ENDPOINT, fill, is_request
 from engine.batch.readers.entry import Entry
 from engine.batch.readers.lines import parse_json
-from engine.batch.readers.values import plain, typed_entry
+from engine.batch.readers.values import plain, typed_entry, without_nulls
 from engine.batch.template import Template
-from engine.chat import Conversation
 from engine.errors import InputError
+from engine.messages import Conversation
 from engine.options.command import CommandOptions
+from engine.options.declare import by_name
 from engine.options.input import InputOptions
 from engine.options.sampling import SamplingParams
 from engine.seeds import row_seed
+
+_IF_DATA = "(if it is no setting, give --no-row-settings)"
 
 
 class RowMaker:
@@ -32,7 +35,7 @@ class RowMaker:
         self._unseeded = replace(defaults, seed=None)
         self._last_changes: dict[str, Any] = {}
         self._last_params = self._unseeded
-        self._declared = {option.name: option for option in SamplingParams.declared()}
+        self._declared = by_name([SamplingParams, CommandOptions])
 
     def row(self, fields: Mapping[str, Any], place: str, default_id: RowId) -> InputRow:
         """From typed values, such as a row of an Arrow table."""
@@ -69,29 +72,52 @@ class RowMaker:
         row.extra = plain({name: fields[name] for name in roles.extra})
         if roles.id is not None:
             row.id = _checked_id(fields[roles.id], row.id)
-        self._set(row, entry, roles.settings)
-        if self.columns.template:
-            text = _filled(self.columns.template, fields, roles)
-            row.prompt = wrap_prompt(text, self._command)
-        else:
-            row.prompt = self._prompt(entry, roles)
+        of_chat = {name: roles.settings[name] for name in CHAT_SETTINGS if name in roles.settings}
+        self._set(row, entry, {n: c for n, c in roles.settings.items() if n not in of_chat})
+        template = self.columns.template
+        prompt = _filled(template, fields, roles) if template else self._prompt(entry, roles)
 
-    def _set(self, row: InputRow, entry: Entry, columns: dict[str, str]) -> None:
-        how = entry.is_cells, self._options.decimal_comma
+        is_chat = self._command.wants_chat
+        if self._command.chat is None and "system" in of_chat:  # as --system does
+            is_chat = is_chat or fields[of_chat["system"]] not in (None, "")
+        if isinstance(prompt, str) and is_chat:
+            prompt = _conversation([{"role": "user", "content": prompt}], self._command)
+        if isinstance(prompt, Conversation):
+            prompt = self._with_own_options(prompt, entry, of_chat) if of_chat else prompt
+        else:  # nothing reads these, so they are data
+            row.extra |= plain({column: fields[column] for column in of_chat.values()})
+        row.prompt = prompt
+
+    def _with_own_options(
+        self, chat: Conversation, entry: Entry, columns: dict[str, str]
+    ) -> Conversation:
         changes: dict[str, Any] = {}
         try:
-            for name in sorted(columns, key=lambda name: (name != "seed", name != "n")):
-                option = self._declared[name]
-                value = read_setting(option, entry.fields[columns[name]], *how)
-                if value is not NOT_SET:
-                    changes[name] = option.check(value)
+            self._read_settings(entry, columns, changes)
+            system = changes.pop("system", chat.system)
+            return Conversation(chat.messages, system, chat.options.overridden(changes))
+        except InputError as error:
+            raise InputError(f"{error} {_IF_DATA}") from None
+
+    def _read_settings(self, entry: Entry, columns: dict[str, str], into: dict[str, Any]) -> None:
+        how = entry.is_cells, self._options.decimal_comma
+        for name in sorted(columns, key=lambda name: (name != "seed", name != "n")):
+            option, given = self._declared[name], entry.fields[columns[name]]
+            value = read_setting(option, without_nulls(given) if entry.is_typed else given, *how)
+            if value is not NOT_SET:
+                into[name] = option.check(value)
+
+    def _set(self, row: InputRow, entry: Entry, columns: dict[str, str]) -> None:
+        changes: dict[str, Any] = {}
+        try:
+            self._read_settings(entry, columns, changes)
             if changes != self._last_changes:  # rows often repeat their settings
                 self._last_params, self._last_changes = row.params.overridden(changes), changes
             row.params = self._last_params
         except InputError as error:
             kept = {name: changes[name] for name in ("seed", "n") if name in changes}
             row.params = replace(row.params, **kept)
-            raise InputError(f"{error} (if it is no setting, give --no-row-settings)") from None
+            raise InputError(f"{error} {_IF_DATA}") from None
 
     def _prompt(self, entry: Entry, roles: Roles) -> object:
         values = {name: entry.fields[column] for name, column in roles.prompts.items()}
@@ -109,30 +135,31 @@ class RowMaker:
         if name in PROMPT_FIELDS[1:]:
             value = _listed(name, value)
             is_chat = name == "messages"
-        elif named and isinstance(value, list):
-            is_chat = any(isinstance(item, dict) for item in value[:1])
         elif isinstance(value, str):
-            return wrap_prompt(value, self._command)
+            return value
         else:
-            raise InputError(f"{named or name} must be text")
-        return Conversation(value, self._command.system) if is_chat else value
+            is_chat = isinstance(value, list) and any(isinstance(item, dict) for item in value[:1])
+            if not (is_chat or (named and isinstance(value, list))):
+                raise InputError(f"{named or name} must be text")
+        if not is_chat:
+            return value
+        return _conversation(without_nulls(value) if entry.is_typed else value, self._command)
 
 
-def single_prompt(command: CommandOptions, options: InputOptions) -> str | Conversation:
-    """That of --prompt, which fills a template's {prompt}."""
-    text = command.prompt or ""
+def single_prompt(text: str, command: CommandOptions, options: InputOptions) -> str | Conversation:
+    """That of --prompt, whose text fills a template's {prompt}."""
     if options.template:
         template = Template(options.template)
         if template.names != ["prompt"]:
             raise InputError("with --prompt, --template may name only {prompt}")
         text = template.fill({"prompt": text})
-    return wrap_prompt(text, command)
+    return (
+        _conversation([{"role": "user", "content": text}], command) if command.wants_chat else text
+    )
 
 
-def wrap_prompt(text: str, command: CommandOptions) -> str | Conversation:
-    if command.wants_chat:
-        return Conversation([{"role": "user", "content": text}], command.system)
-    return text
+def _conversation(messages: object, command: CommandOptions) -> Conversation:
+    return Conversation(messages, command.system, command.chat_options)
 
 
 def _with_seed(params: SamplingParams, seed: int) -> SamplingParams:

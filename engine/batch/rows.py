@@ -6,8 +6,9 @@ import reprlib
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from itertools import chain, islice
-from typing import Self
+from typing import Any, Self
 
 from engine.batch.input_row import InputRow
 from engine.batch.readers.entry import Entry, Reading
@@ -32,10 +33,13 @@ class Rows:
         assert command.input is not None
         self.total: int | None = None
         self.settings: list[str] = []
+        self.unread_settings: list[str] = []  # columns that are named like settings, and are data
+        self.meant: dict[str, Any] = {}  # the input options, with what the unset ones came to
         self._options = options
         self._maker = RowMaker(command, options, defaults)
         self._names: dict[str, None] = {}  # of the fields met so far, in order
         self._is_openai = False
+        self._new_names: list[str] = []  # not yet checked for a misnamed setting
         with ExitStack() as self._stack:
             self.name, self._file = open_input(command.input, self._stack)
             is_regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
@@ -59,6 +63,7 @@ class Rows:
                 self._require_unchanged()
                 if not self.is_file and (settings := self._notice(entry)):
                     self._warn(f"{entry.place}: also read as settings: {', '.join(settings)}")
+                self._report_misnamed()
                 row = self._maker.from_entry(entry, index, self._is_openai)
                 # The index of a failed row must not cost a good row its id.
                 if not row.error or self._has_own_id(entry):
@@ -91,7 +96,7 @@ class Rows:
 
     def _survey(self) -> None:
         columns = self._maker.columns
-        entries, header, note = self._start()
+        entries, header, note, chosen = self._start()
         if header is not None:
             columns.roles(tuple(header))  # raises if two columns have one role
             self._notice(Entry("", dict.fromkeys(header)))
@@ -115,6 +120,19 @@ class Rows:
             raise InputError(f"{missing}. The columns are: {shown}")
         if note:
             self._warn(note)
+        self._report_misnamed()
+        prompts = [name for name in self._names if columns.has_prompt([name])]
+        self.meant = {**asdict(self._options), **chosen}
+        self.meant["id_column"] = self._options.id_column or (
+            "custom_id" if self._is_openai else "id"
+        )
+        if len(prompts) == 1 and not columns.template:
+            self.meant["prompt_column"] = prompts[0]
+
+    def _report_misnamed(self) -> None:
+        if misnamed := self._maker.columns.misnamed(self._new_names):
+            self._warn(misnamed)
+        self._new_names = []
 
     def _read_head(self, entries: Iterator[Entry]) -> list[Entry]:
         """No more rows than it takes, since a pipe may be slow, and the same under any limit."""
@@ -125,6 +143,7 @@ class Rows:
             self._notice(entry)
             if self._is_openai:
                 self.settings.clear()
+                self._new_names.clear()
             if self._is_openai or not self._maker.columns.missing(self._names):
                 break
         return head
@@ -142,6 +161,9 @@ class Rows:
             settings = [name for name in roles.settings.values() if name not in self.settings]
             if len(self._names) > _MOST_NAMES:
                 names = [*roles.prompts.values(), *filter(None, [roles.id])]
+        new = [name for name in names if name not in self._names]
+        self._new_names += new
+        self.unread_settings += filter(self._maker.columns.is_unread_setting, new)
         self._names |= dict.fromkeys(names)
         self.settings += settings
         return settings

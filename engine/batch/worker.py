@@ -13,18 +13,20 @@ from engine.results import Result
 
 # Rows in flight, in units of max_batch_size. With fewer, one long row would drain the batch.
 WINDOW_BATCHES = 16
+RESULT_COPIES = 3  # a result, its record as objects, and that as text
 
 
 def request_for(row: InputRow, builder: RequestBuilder) -> Request:
     if row.error:
         return Request(row.params, row.params.seed or 0, refusal=row.error)
-    return builder.build(row.prompt, row.params)
+    return builder.build(row.prompt, row.params, row.echo)
 
 
 class Worker:
     def __init__(self, plan: Plan) -> None:
-        self._engine, self._plan = Engine(plan), plan
+        self._engine, self._plan = Engine(plan, RESULT_COPIES), plan
         self.stats = self._engine.stats
+        self.device_type = plan.device.type
 
     def lines(self, rows: Iterable[InputRow]) -> Iterator[bytes]:
         return starmap(self.line, self.results(rows))

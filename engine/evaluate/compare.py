@@ -17,7 +17,7 @@ from engine.core import Engine
 from engine.errors import InputError, warn
 from engine.evaluate import report, table
 from engine.evaluate.scoring import Passage, Score, attempted_scores
-from engine.evaluate.setups import differences
+from engine.evaluate.setups import differences, with_model_defaults
 from engine.evaluate.trial import SIDES, Run, Trial
 from engine.options.call import Call
 from engine.options.evaluate import CompareOptions
@@ -36,7 +36,7 @@ def run(calls: list[Call], options: CompareOptions) -> int:
     pairs = list(zip(*map(_read, calls), strict=True))
     groups = _grouped(pairs, options)
     plans = [_plan(call) for call in calls]
-    require_one_tokenizer(*(plan.target for plan in plans))
+    require_one_tokenizer(plans[0].target, plans[1].target)
     engines = [Engine(plan) for plan in plans]
 
     turn = TURN_BATCHES * max(call.engine.max_batch_size for call in calls)
@@ -45,7 +45,8 @@ def run(calls: list[Call], options: CompareOptions) -> int:
     if all(trial.error for trial in trials):
         raise InputError(f"every row failed; the first: {trials[0].error}")
 
-    found = report.of(trials, differences(calls), engines, is_grouped=bool(options.by))
+    meant = [*map(with_model_defaults, calls, (plan.target.sampling_defaults for plan in plans))]
+    found = report.of(trials, differences(meant), engines, is_grouped=bool(options.by))
     write_line(json.dumps(asdict(found)) if options.json else "\n".join(table.lines(found)))
     if options.chart:
         from engine.evaluate import chart
@@ -114,7 +115,7 @@ def _score(engines: list[Engine], trials: list[Trial]) -> None:
         for run, found in _scored(engine, prompts):
             run.prompt_scores = found
     judge = engines[0]
-    longest = min(judge.requests.context, judge.requests.cache_tokens)
+    longest = min(judge.requests.capacity.context, judge.requests.capacity.cache_tokens)
     replies = {run: _replies(run.result, longest) for trial in trials for run in trial.runs}
     for run, found in _scored(judge, replies):
         run.reply_scores = found

@@ -16,8 +16,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simpl
 from tqdm import tqdm
 
 from engine.core import Engine
-from engine.errors import InputError, one_line, warn
-from engine.evaluate.harness_options import engine_options, sampling_params
+from engine.errors import InputError, warn
+from engine.evaluate.harness_options import read_options, sampling_params
 from engine.evaluate.scoring import Passage, scores
 from engine.plan import Plan
 from engine.request import Request
@@ -27,15 +27,30 @@ T = TypeVar("T")
 
 @register_model("tokenrace")
 class TokenraceLM(TemplateLM):  # type: ignore[misc]
-    """Takes `pretrained` or `model`, `config`, `add_bos_token` and the engine's options."""
+    """docs/evaluating.md lists its arguments. Those that `hf` has too mean the same."""
 
-    def __init__(self, add_bos_token: bool | None = None, **arguments: Any) -> None:
+    def __init__(
+        self,
+        add_bos_token: bool | None = None,
+        think_end_token: str | int | None = None,
+        **arguments: Any,
+    ) -> None:
         super().__init__()
-        self._plan = Plan(engine_options(arguments))
+        options, self._chat_options = read_options(arguments)
+        self._thinks = bool(arguments.get("enable_thinking"))
+        if self._thinks and think_end_token is None:
+            raise InputError(
+                "enable_thinking needs think_end_token, or the thought would be judged"
+            )
+        self._plan = Plan(options)
         self.tokenizer, self.max_length = self._plan.target.tokenizer, self._plan.context
         if self.tokenizer is None:
             raise InputError("the model has no tokenizer, and the harness's tasks are text")
-        self._add_bos_token = add_bos_token
+        if add_bos_token is not None:
+            self.tokenizer = self._plan.target.read_tokenizer(add_bos_token=add_bos_token)
+        self._add_bos_token, self._thought_end = add_bos_token, think_end_token
+        if str(think_end_token).isdigit():
+            self._thought_end = int(str(think_end_token))
         self._engine = Engine(self._plan)
 
     @classmethod
@@ -59,7 +74,11 @@ class TokenraceLM(TemplateLM):  # type: ignore[misc]
 
     @property
     def tokenizer_name(self) -> str:
-        return self._plan.target.name.replace("/", "__")
+        return (self._plan.options.tokenizer or self._plan.target.name).replace("/", "__")
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        """For the harness's records, and the key of its cache."""
+        return self._plan.encoder.chat.template(self._chat_options).text if chat_template else None
 
     def get_model_info(self) -> dict[str, Any]:
         stats = self._engine.stats
@@ -73,19 +92,29 @@ class TokenraceLM(TemplateLM):  # type: ignore[misc]
         return list(self.tokenizer.encode(string, **how))
 
     def apply_chat_template(self, messages: list[Any], add_generation_prompt: bool = True) -> str:
-        self._plan.encoder.require_chat_template()
-        how = {
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": not add_generation_prompt,
-        }
-        try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **how))
-        except Exception as error:  # a template raises whatever it likes
-            raise InputError(f"the chat template refused the messages: {one_line(error)}") from None
+        return self._plan.encoder.chat.template(self._chat_options).render(
+            messages,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """If the context's last token swallows the whole continuation, each gets its own tokens."""
+        context_ids, own = super()._encode_pair(context, continuation)
+        if not own:
+            kept = context.rstrip()
+            whole = self.tok_encode(f"\n{context[len(kept) :]}{continuation}", False)
+            own = whole[len(self.tok_encode("\n", False)) :]  # no space is put before it there
+        return context_ids, own
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
+        if self._thinks:
+            raise InputError("enable_thinking goes only with tasks that generate")
+        for key, _, continuation in requests:
+            if not continuation:  # a score of 0 would beat every other choice
+                raise InputError(f"a continuation has no token to score: {key!r:.200}")
         found = scores(self._engine, (self._passage(*request[1:]) for request in requests))
         answers = ((score.logprob, score.is_greedy) for score in found)
         return self._kept("loglikelihood", [key for key, *_ in requests], answers, disable_tqdm)
@@ -103,8 +132,10 @@ class TokenraceLM(TemplateLM):  # type: ignore[misc]
 
     def _texts(self, keys: list[tuple[str, dict[str, Any]]]) -> Iterator[str]:
         # The harness seeds `random` with its --seed, and a repeated request must get a new text.
-        end = self.tokenizer.eos_token
-        each = [sampling_params(given, end, random.getrandbits(64)) for _, given in keys]
+        end, generation = self.tokenizer.eos_token, self._plan.target.generation_config
+        each = [
+            sampling_params(given, generation, end, random.getrandbits(64)) for _, given in keys
+        ]
 
         def requests() -> Iterator[Request]:
             for (context, _), params in zip(keys, each, strict=True):
@@ -118,8 +149,17 @@ class TokenraceLM(TemplateLM):  # type: ignore[misc]
         for result, params in zip(self._engine.results(requests()), each, strict=True):
             if result.error:
                 raise InputError(f"cannot generate: {result.error}")
-            text = self.tokenizer.decode(result.outputs[0].token_ids, skip_special_tokens=True)
-            yield postprocess_generated_text(text, list(params.stop), None)
+            yield self._answer(result.outputs[0].token_ids, list(params.stop))
+
+    def _answer(self, token_ids: list[int], stops: list[str]) -> str:
+        """What follows the thought, if its end is given, up to a stop."""
+        end = self._thought_end
+        if isinstance(end, int) and end in token_ids:
+            token_ids = token_ids[len(token_ids) - token_ids[::-1].index(end) :]
+        text = self.tokenizer.decode(token_ids, skip_special_tokens=True)
+        if isinstance(end, int):
+            text, end = text.lstrip(), None
+        return str(postprocess_generated_text(text, stops, end))
 
     def _passage(self, context: list[int], continuation: list[int]) -> Passage:
         if len(continuation) > self.max_length:

@@ -29,7 +29,7 @@ def run(text: Text, options: PerplexityOptions, engine_options: EngineOptions) -
     token_ids = text.tokens(encode, options.limit)
     if len(token_ids) < 2:
         raise InputError(f"{text.name}: it takes two tokens to score one, and it has fewer")
-    if (cache := plan.request_builder().cache_tokens) < min(context, len(token_ids) - 1):
+    if (cache := plan.request_builder().capacity.cache_tokens) < min(context, len(token_ids) - 1):
         raise InputError(
             f"a window of {context} tokens does not fit the cache of {cache}; "
             "lower max_model_len or raise kv_cache_tokens"

@@ -25,6 +25,7 @@ class Figures:
     tokens_per_second: list[float]
     speedup: float | None
     acceptance: list[float | None]  # None where nothing was drafted
+    cut: list[int]  # texts that did not reach their own end
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def misses(report: Report, options: CompareOptions) -> list[str]:
 def _figures(trials: list[Trial]) -> Figures:
     partings = [parting for trial in trials for parting in trial.partings()]
     firsts = [parting for parting in partings if parting is not None]
-    sides = ([trial.runs[side] for trial in trials] for side in (0, 1))
+    sides = [[trial.runs[side] for trial in trials] for side in (0, 1)]
     tokens, rates, acceptance = map(list, zip(*map(_speed, sides), strict=True))
     return Figures(
         len(partings),
@@ -113,6 +114,7 @@ def _figures(trials: list[Trial]) -> Figures:
         rates,
         rates[1] / rates[0] if all(rates) else None,
         acceptance,
+        [sum(each.is_cut for run in runs for each in run.result.outputs) for runs in sides],
     )
 
 

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from engine.extras import require_extra
 from engine.options.call import Call
 from engine.options.engine import EngineOptions
 from engine.options.evaluate import CompareOptions
-from engine.options.flags import CommandLine, as_flag
+from engine.options.flags import CommandLine, as_flag, is_assignment
 from engine.options.input import InputOptions
 from engine.options.sampling import SamplingParams
 from engine.streams import check_output
@@ -24,7 +24,7 @@ _GROUPS = {
     "sampling": SamplingParams,
 }
 _ABOUT: dict[str, Any] = {
-    "against": "as --config, for set-up B; if it sets no model, it changes A",
+    "against": "as --config, for set-up B; unless one of its files names a model, it changes A",
     "usage": "%(prog)s --config A.yaml --against B.yaml --input FILE [options]",
     "description": "Run set-ups A and B on the same prompts and seeds. Flags hold for both.",
     "epilog": "Exit status: 0; 2 for a bad call, config or file; 3 if some rows failed; "
@@ -36,7 +36,8 @@ def read_setups(arguments: Sequence[str], prog: str) -> tuple[list[Call], Compar
     line = CommandLine(arguments, _GROUPS, prog=prog, **_ABOUT)
     if not line.against:
         raise InputError("give --against, the config of the set-up to compare with")
-    stands_alone = line.values(line.against).get("model") is not None
+    b_files = [each for each in line.against if not is_assignment(each)]
+    stands_alone = line.without_flags(b_files).get("model") is not None
     b_configs = line.against if stands_alone else [*line.configs, *line.against]
     a, b = line.values(line.configs), line.values(b_configs)
     shared = _shared(a, b)
@@ -51,6 +52,10 @@ def read_setups(arguments: Sequence[str], prog: str) -> tuple[list[Call], Compar
 def differences(calls: list[Call]) -> dict[str, list[Any]]:
     a, b = (asdict(call.engine) | asdict(call.sampling) for call in calls)
     return {name: [a[name], b[name]] for name in a if a[name] != b[name]}
+
+
+def with_model_defaults(call: Call, defaults: Mapping[str, float]) -> Call:
+    return call._replace(sampling=call.sampling.overridden(call.sampling.taken_from(defaults)))
 
 
 def _check_differences(

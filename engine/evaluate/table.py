@@ -28,6 +28,8 @@ def lines(report: Report) -> Iterator[str]:
     ]
     yield ""
     yield from _aligned([head, *([name, *_cells(each)] for name, each in named_figures(report))])
+    if any(cut := report.overall.cut):
+        yield f"Texts that were cut before their end: {cut[0]} in A, {cut[1]} in B."
 
     head = ["perplexity of", "A", "B", "change", f"{CONFIDENCE:.0%} interval"]
     yield ""

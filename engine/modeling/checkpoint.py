@@ -1,7 +1,8 @@
 """A model as Transformers describes it. What can be refused without weights is refused first."""
 
 import copy
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
@@ -17,9 +18,11 @@ from engine.errors import InputError, one_line, warn
 from engine.modeling.attention import Attention, LayerShape, ReferenceAttention
 from engine.modeling.description import (
     context_of,
+    end_and_start_ids,
     read_config,
-    read_end_and_start_ids,
+    read_generation_config,
     read_tokenizer,
+    sampling_defaults,
 )
 from engine.modeling.files import ModelFiles
 from engine.modeling.forward import Model, TransformersNetwork
@@ -33,6 +36,9 @@ from engine.modeling.probe import probe, rehearse, trial
 from engine.modeling.runner import Network, Runner
 from engine.native import UnavailableError
 from engine.sampling.packing import DTYPES
+
+# Older checkpoints store these tables, which follow from the config.
+_TABLES = re.compile(r"\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
 
 
 class Checkpoint:
@@ -51,23 +57,31 @@ class Checkpoint:
         device: torch.device,
         limit: int | None,
         quantize: bool = False,
+        tokenizer: str | None = None,
     ) -> None:
         self.label = f"{role} {name}"
-        self._device, self._quantize = device, quantize
+        self._device, self._quantize, self._is_copy = device, quantize, False
         with self._explaining("cannot load"):
             self._files = ModelFiles(name, revision)
-            config = read_config(self._files)
-            self.dtype = _choose_dtype(dtype, config, device)
-            self.tokenizer = read_tokenizer(self._files)
-            ends, starts = read_end_and_start_ids(self._files, config, self.tokenizer)
+            self._config = config = read_config(self._files)
+            self._stated_dtype = config.dtype  # the skeleton overwrites it
+            chosen = self.auto_dtype(device.type) if dtype == "auto" else dtype
+            self.dtype: torch.dtype = getattr(torch, chosen)
+            self._tokenizer_files = _tokenizer_files(tokenizer) if tokenizer else self._files
+            self.tokenizer = self.read_tokenizer()
+            self.generation_config = generation = read_generation_config(self._files)
+            ends, starts = end_and_start_ids(self._files, config, generation, self.tokenizer)
             context = context_of(config.get_text_config(), limit)
+        self.sampling_defaults = (
+            sampling_defaults(generation, self.label) if role == "model" else {}
+        )
         self.name = self._files.name
         self.obstacle = _obstacle_to_kernels(device, self.dtype)
         if quantize and self.obstacle:
             raise InputError(f"cannot quantize {self.label}: {self.obstacle}")
         with self._explaining(f"unsupported architecture {config.model_type} in"):
             self.backend = "torch" if self.obstacle else "lean" if is_lean(config) else "general"
-            weight_size = self._weight_size(config)  # the skeleton overwrites the config's dtype
+            weight_size = self._weight_size()
             self._skeleton = skeleton = _skeleton(config, self.dtype)
             self.shapes: list[LayerShape] = rehearse(skeleton, context or 0)  # exact after `load`
             sizes = [
@@ -76,13 +90,15 @@ class Checkpoint:
             ]
         if context is None:
             raise InputError(f"{self.label} does not state its context, so set max_model_len")
-        self.context = context
+        self.context, self.own_context = context, context_of(config.get_text_config(), None)
         self.weight_bytes = int(skeleton.num_parameters() * weight_size)  # exact after `load`
         if self.tokenizer is not None:
             sizes.append(max(self.tokenizer.get_vocab().values()) + 1)
         self.vocab_size: int = min(sizes)
         # A config that was cut down from a larger model's often keeps ids that it lacks.
         self.end_token_ids = tuple(token for token in ends if 0 <= token < self.vocab_size)
+        if self.tokenizer is not None and (lost := sorted({*ends} - {*self.end_token_ids})):
+            warn(f"{self.label} cannot write the end token {lost[0]} that its files name")
         self.bos_token_id = next((token for token in starts if 0 <= token < self.vocab_size), None)
 
     @property
@@ -99,10 +115,14 @@ class Checkpoint:
     def cache_bytes_per_token(self) -> int:
         return sum(shape.numbers_per_token for shape in self.shapes) * self.dtype.itemsize
 
+    def auto_dtype(self, device_type: str) -> str:
+        keeps_own = device_type != "cpu" and self._stated_dtype in DTYPES
+        return str(self._stated_dtype).removeprefix("torch.") if keeps_own else "float32"
+
     def as_own_draft(self, name: str) -> Self:
         """This model in 8 bits. Nothing is read again."""
         draft = copy.copy(self)
-        draft.label, draft._quantize = f"draft {name}", True
+        draft.label, draft._quantize, draft._is_copy = f"draft {name}", True, True
         if self.backend == "lean":
             draft.weight_bytes = int(self._skeleton.num_parameters() * INT8_BYTES)
         return draft
@@ -110,6 +130,14 @@ class Checkpoint:
     def revision(self) -> str:
         with self._explaining("cannot load"):
             return self._files.revision()
+
+    def tokenizer_revision(self) -> str | None:
+        """None for the model's own, which `revision` covers."""
+        files = self._tokenizer_files
+        return None if files.folder.samefile(self._files.folder) else files.revision(False)
+
+    def read_tokenizer(self, **how: Any) -> Any:
+        return read_tokenizer(self._tokenizer_files, self._config, **how)
 
     def fetch_weights(self) -> None:
         with self._explaining("cannot load"):
@@ -121,6 +149,7 @@ class Checkpoint:
             with self._explaining("cannot load"):
                 lean = LeanNetwork(self._skeleton, self._files.fetch_weights(), self._quantize)
             self.shapes, self.weight_bytes = lean.shapes, lean.weight_bytes
+            self._report_conflicts(lean.unread, lean.is_untied)
             return lean
         if isinstance(self.obstacle, UnavailableError):
             warn(f"{self.label} runs on torch's slower kernels: {self.obstacle}")
@@ -142,11 +171,11 @@ class Checkpoint:
             attention = NativeAttention(self.shapes, blocks)
         return Runner(network, attention, self.vocab_size, self._device)
 
-    def _weight_size(self, config: Any) -> float:
+    def _weight_size(self) -> float:
         """An estimate. The general path, too, holds all its weights in `dtype` while it loads."""
         if self.backend != "lean":
             return self.dtype.itemsize
-        return INT8_BYTES if self._quantize else held_dtype(config.dtype).itemsize
+        return INT8_BYTES if self._quantize else held_dtype(self._stated_dtype).itemsize
 
     def _load_with_transformers(self) -> Model:
         with self._explaining("cannot load"):
@@ -164,7 +193,30 @@ class Checkpoint:
             absent = [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]
             if absent:
                 raise InputError(f"its weights have no {min(absent)} that fits its config.json")
-            return model.to(self._device)
+            embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+            is_untied = self._is_tied() and embedding.weight is not head.weight
+            model = model.to(self._device)
+        self._report_conflicts(report["unexpected_keys"], is_untied)
+        return model
+
+    def _is_tied(self) -> bool:
+        skeleton = self._skeleton
+        return skeleton.get_input_embeddings().weight is skeleton.get_output_embeddings().weight
+
+    def _report_conflicts(self, unread: Iterable[str], is_untied: bool) -> None:
+        """Where the weights and the config disagree, it runs as in Transformers, and says so."""
+        if self._is_copy:
+            return
+        if names := sorted(name for name in unread if not _TABLES.search(name)):
+            listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
+            warn(
+                f"{self.label} runs without weights that its config.json has no place for: {listed}"
+            )
+        if is_untied:
+            warn(
+                f"{self.label} sets tie_word_embeddings, but stores a head that differs from its "
+                "embedding; that head is used"
+            )
 
     @contextmanager
     def _explaining(self, problem: str) -> Iterator[None]:
@@ -173,6 +225,16 @@ class Checkpoint:
             yield
         except Exception as error:
             raise InputError(f"{problem} {self.label}: {one_line(error)}") from error
+
+
+def _tokenizer_files(name: str) -> ModelFiles:
+    try:
+        files = ModelFiles(name, None)
+        if not files.has_tokenizer:
+            raise InputError("it has no tokenizer's files")
+    except InputError as error:
+        raise InputError(f"tokenizer {name}: {error}") from None
+    return files
 
 
 def _obstacle_to_kernels(device: torch.device, dtype: torch.dtype) -> InputError | None:
@@ -186,13 +248,6 @@ def _obstacle_to_kernels(device: torch.device, dtype: torch.dtype) -> InputError
     except UnavailableError as error:
         return error
     return None
-
-
-def _choose_dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        chosen: torch.dtype = getattr(torch, name)
-        return chosen
-    return config.dtype if device.type != "cpu" and config.dtype in DTYPES else torch.float32
 
 
 def _skeleton(config: Any, dtype: torch.dtype) -> Model:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from tqdm.auto import tqdm
 
 from engine.errors import InputError, one_line
@@ -26,6 +26,11 @@ _DESCRIPTION = [
     "merges.txt",
     "chat_template.*",
 ]
+TEKKEN = "tekken.json"  # Mistral's own form, read only where there is no other
+_ADAPTER = "adapter_config.json"
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_LFS_POINTER = b"version https://git-lfs"
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 class _NoBar(tqdm):  # type: ignore[type-arg]
@@ -36,58 +41,113 @@ class _NoBar(tqdm):  # type: ignore[type-arg]
 
 class ModelFiles:
     def __init__(self, name: str, revision: str | None) -> None:
-        self._name = name
+        self.source = name
         self.folder = Path(name).expanduser()
-        self._is_local = self.folder.is_dir()
+        self._is_local = self.folder.exists()
+        if self._is_local and not self.folder.is_dir():
+            raise InputError(_what_file(self.folder))
         if not self._is_local:
-            self.folder = self._download(_DESCRIPTION, revision, tqdm_class=_NoBar)
-        if not (self.folder / "config.json").is_file():
+            patterns = [*_DESCRIPTION, _ADAPTER, _NAMED_TEMPLATES]
+            self.folder = self._download(patterns, revision, tqdm_class=_NoBar)
+            if not self.has_tokenizer:
+                self._fetch([TEKKEN])
+        for path in self._described():
+            _refuse_pointer(path)
+
+    def require_model(self) -> None:
+        if self.has(_ADAPTER):
+            raise InputError(
+                f"it is an adapter (it has {_ADAPTER}), and adapters do not load; "
+                "merge it into its base model with PEFT's merge_and_unload, and save that apart"
+            )
+        if not self.has("config.json"):
             raise InputError("it has no config.json")
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
 
     @property
     def name(self) -> str:
         """The same by any path to the folder."""
-        return Path(os.path.abspath(self.folder)).name if self._is_local else self._name
+        return Path(os.path.abspath(self.folder)).name if self._is_local else self.source
 
     @property
     def has_tokenizer(self) -> bool:
-        return any((self.folder / name).is_file() for name in _VOCABULARIES)
+        return any(map(self.has, (*_VOCABULARIES, TEKKEN)))
 
-    def revision(self) -> str:
-        """The hub's commit, or a hash of all that is read from a folder."""
+    @property
+    def has_only_tekken(self) -> bool:
+        return self.has(TEKKEN) and not any(map(self.has, _VOCABULARIES))
+
+    def revision(self, with_weights: bool = True) -> str:
+        """The hub's commit, or a hash of a folder's description and weights."""
         if not self._is_local:
             return self.folder.name
-        described = sorted(path for name in _DESCRIPTION for path in self.folder.glob(name))
         whole = hashlib.sha256()
-        for path in [*described, *self.fetch_weights()]:
+        for path in [*self._described(), *(self.fetch_weights() if with_weights else ())]:
             with path.open("rb") as file:
                 whole.update(hashlib.file_digest(file, "sha256").digest())
         return f"sha256:{whole.hexdigest()}"
 
     def fetch_weights(self) -> list[Path]:
+        """As in Transformers, a single file wins over an index, which may be a stale one."""
         names = [_WEIGHTS]
-        if (self.folder / _INDEX).is_file() and not (self.folder / _WEIGHTS).is_file():
-            names = sorted(
-                {*json.loads((self.folder / _INDEX).read_bytes())["weight_map"].values()}
-            )
-        if not self._is_local and not all((self.folder / name).is_file() for name in names):
-            self._download(names, revision=self.folder.name)  # a snapshot is named by its commit
+        if self.has(_INDEX) and not self.has(_WEIGHTS):
+            shards = {*json.loads((self.folder / _INDEX).read_bytes())["weight_map"].values()}
+            if not all(map(self.has, shards)):
+                self._fetch(names)
+            names = names if self.has(_WEIGHTS) else sorted(shards)
+        self._fetch(names)
         for name in names:
-            if not (self.folder / name).is_file():
+            if not self.has(name):
                 raise InputError(f"it has no {name}; weights load from safetensors alone")
+            _refuse_pointer(self.folder / name)
         return [self.folder / name for name in names]
+
+    def _described(self) -> list[Path]:
+        return sorted(path for name in _DESCRIPTION for path in self.folder.glob(name))
+
+    def _fetch(self, names: list[str]) -> None:
+        if not self._is_local and not all(map(self.has, names)):
+            # A snapshot is named by its commit. With config.json, some file always matches.
+            self._download([*names, "config.json"], revision=self.folder.name)
 
     def _download(self, patterns: list[str], revision: str | None, **how: Any) -> Path:
         try:
             folder = snapshot_download(
-                self._name, revision=revision, allow_patterns=patterns, **how
+                self.source, revision=revision, allow_patterns=patterns, **how
             )
         except HFValidationError:
             raise InputError("it is neither a folder nor a hub name") from None
         except OSError as error:
-            at = f" at revision {revision}" if revision else ""
-            cause = one_line(error.__cause__ or error)
-            raise InputError(
-                f"there is no such folder, and the hub did not provide it{at}: {cause}"
-            ) from None
+            raise InputError(_why_not(error, revision)) from None
         return Path(folder)
+
+
+def _why_not(error: OSError, revision: str | None) -> str:
+    cause = error if isinstance(error, RepositoryNotFoundError) else error.__cause__ or error
+    if isinstance(cause, GatedRepoError):
+        return f"it is gated: accept its terms on its page of the hub, and {_LOG_IN}"
+    if isinstance(cause, RepositoryNotFoundError):
+        return (
+            f"there is no such folder, and the hub shows no such model; if it is private, {_LOG_IN}"
+        )
+    at = f" at revision {revision}" if revision else ""
+    return f"there is no such folder, and the hub did not provide it{at}: {one_line(cause)}"
+
+
+def _what_file(path: Path) -> str:
+    if path.suffix.lower() == ".gguf":
+        return "it is a GGUF file, and weights load from safetensors alone"
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return "it is a YAML file, which goes to --config"
+    kind = f"{path.suffix} file" if path.suffix else "file"
+    return f"it is a {kind}; give the folder that holds config.json and the weights"
+
+
+def _refuse_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError(
+                f"its {path.name} is a Git LFS pointer, and not the file; run `git lfs pull` there"
+            )

@@ -54,6 +54,9 @@ class _Recorder:
             raise InputError("its attention makes a mask of its own")
         if keywords.get("is_causal") is False or not getattr(module, "is_causal", True):
             raise InputError("its attention is not causal")
+        # Llama 4 scales these queries by their place in the call, and too gently for the probe.
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            raise InputError("its attn_temperature_tuning does not read the positions of a batch")
         self.shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3]))
         self.windows.append(keywords.get("sliding_window"))
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
@@ -132,7 +135,8 @@ def _probe_ids(model: Model, vocab_size: int, count: int) -> list[int]:
 def _check_windows(config: Any, passed: list[int | None], context: int) -> None:
     """A window that lives only in the model's own mask is too long for the probe to notice."""
     window = getattr(config, "sliding_window", None)
-    if not window or window >= context or not passed:
+    is_stray = not hasattr(type(config), "sliding_window")  # its family reads no such setting
+    if not window or is_stray or window >= context or not passed:
         return
     if kinds := getattr(config, "layer_types", None):
         layers = zip(kinds, passed, strict=False)

@@ -1,20 +1,27 @@
 from dataclasses import dataclass
+from functools import cached_property
 
-from engine.options.declare import Options, option
+from engine.options.chat import ChatOptions
+from engine.options.declare import option
 from engine.options.kinds import Boolean, Text
 
 
 @dataclass(frozen=True, kw_only=True)
-class CommandOptions(Options):
+class CommandOptions(ChatOptions):
     """What the command reads and writes."""
 
     prompt: str | None = option(
-        None, Text(may_be_empty=True), "continue this text, streaming to standard output"
+        None,
+        Text(may_be_empty=True),
+        "continue this text, streaming to standard output; - is standard input",
     )
     input: str | None = option(None, Text("FILE"), "a file of rows to run; - is standard input")
     output: str = option("-", Text("FILE"), "where the results of --input go; - is standard output")
     chat: bool | None = option(
-        None, Boolean(), "wrap a plain prompt in the chat template; if unset, only with --system"
+        None,
+        Boolean(),
+        "wrap a plain prompt in the chat template; "
+        "if unset, only with --system, --tools or a --chat-template option",
     )
     system: str | None = option(
         None, Text(may_be_empty=True), "the system message of chats that have none"
@@ -22,4 +29,9 @@ class CommandOptions(Options):
 
     @property
     def wants_chat(self) -> bool:
-        return self.system is not None if self.chat is None else self.chat
+        implying = self.system, self.tools, self.chat_template, self.chat_template_kwargs
+        return any(each is not None for each in implying) if self.chat is None else self.chat
+
+    @cached_property
+    def chat_options(self) -> ChatOptions:
+        return ChatOptions.pick(vars(self))

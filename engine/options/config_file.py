@@ -15,9 +15,9 @@ import yaml
 
 from engine.errors import InputError, one_line
 from engine.options.declare import Option, unknown_option
-from engine.options.kinds import IdMap, Kind, ListOf
-from engine.options.schema import JsonSchema
-from engine.options.schema_file import or_its_file
+from engine.options.json_kinds import JsonObject, JsonSchema, Tools
+from engine.options.kinds import Boolean, IdMap, Kind, ListOf
+from engine.options.value_file import or_its_file
 
 MAX_BYTES = 2**20
 _NUMBER_OR_BOOLEAN = r"(?ai)true|false|-?(0|[1-9]\d{,400})(\.\d+)?(e[-+]?\d+)?"
@@ -92,15 +92,16 @@ def _value(node: yaml.Node, kind: Kind) -> Any:
         if len(entries) < len(node.value):
             raise InputError("a token id is set twice")
         return entries
-    if isinstance(node, yaml.MappingNode) and isinstance(kind, JsonSchema):
-        return _as_json(node)
+    if not isinstance(node, yaml.ScalarNode) and isinstance(kind, JsonObject):
+        # To a template, the text "no" would be true.
+        return _as_json(node, has_flags=not isinstance(kind, JsonSchema | Tools))
     return kind.parse(_text(node))
 
 
-def _as_json(node: yaml.Node) -> Any:
+def _as_json(node: yaml.Node, has_flags: bool) -> Any:
     """Only what JSON reads as a number or a boolean is one, so `no` and `007` stay text."""
     if isinstance(node, yaml.SequenceNode):
-        return [_as_json(item) for item in node.value]
+        return [_as_json(item, has_flags) for item in node.value]
     if isinstance(node, yaml.MappingNode):
         fields = {}
         for key, item in node.value:
@@ -109,11 +110,13 @@ def _as_json(node: yaml.Node) -> Any:
                 raise InputError(f"the merge key of line {line} is not supported; use allOf")
             if _text(key) in fields:
                 raise InputError(f"the key {key.value!r} is set again in line {line}")
-            fields[key.value] = _as_json(item)
+            fields[key.value] = _as_json(item, has_flags)
         return fields
     assert isinstance(node, yaml.ScalarNode)
     if _is_null(node):
         return None
+    if has_flags and node.tag == "tag:yaml.org,2002:bool":
+        return Boolean().parse(node.value)
     if node.style is None and re.fullmatch(_NUMBER_OR_BOOLEAN, node.value):
         return json.loads(node.value.lower())
     return node.value

@@ -10,6 +10,21 @@ from engine.errors import InputError
 from engine.options.kinds import Kind
 
 
+class Unset:
+    """Marks a default that the model or the kind of request may replace.
+
+    It is still the plain number to whoever reads it, and keeps its mark through copies.
+    """
+
+
+class UnsetInt(Unset, int):
+    pass
+
+
+class UnsetFloat(Unset, float):
+    pass
+
+
 @dataclass(frozen=True)
 class Option:
     name: str
@@ -21,6 +36,8 @@ class Option:
     def check(self, value: Any) -> Any:
         if value is None and self.nullable:
             return None
+        if isinstance(value, Unset) and value == self.default:
+            return self.default
         try:
             return self.kind.check(value)
         except ValueError as error:
@@ -46,6 +63,10 @@ class Options:
     def __post_init__(self) -> None:
         for declared in self.declared():
             object.__setattr__(self, declared.name, declared.check(getattr(self, declared.name)))
+
+    def is_set(self, name: str) -> bool:
+        """For an option whose default is `Unset`."""
+        return not isinstance(getattr(self, name), Unset)
 
     @classmethod
     @functools.cache

@@ -1,8 +1,20 @@
+import datetime
 from dataclasses import dataclass
+from typing import Any
 
-from engine.errors import InputError
+from engine.errors import InputError, warn
 from engine.options.declare import Options, option
-from engine.options.kinds import AutoOr, Boolean, Choice, Device, Integer, Text
+from engine.options.kinds import AutoOr, Boolean, Choice, Device, Integer, Kind, Text, refusal
+
+
+class _Date(Kind):
+    metavar = "YYYY-MM-DD"
+
+    def check(self, value: Any) -> str:
+        try:
+            return datetime.datetime.fromisoformat(str(value)).date().isoformat()
+        except ValueError:
+            raise refusal("a date such as 2026-01-31", value) from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,6 +23,12 @@ class EngineOptions(Options):
 
     model: str | None = option(None, Text("MODEL"), "a Hugging Face hub name or a folder; required")
     revision: str | None = option(None, Text("REV"), "the model's branch, tag or commit on the hub")
+    tokenizer: str | None = option(
+        None, Text("TOKENIZER"), "a hub name or a folder; if unset, the model's own"
+    )
+    chat_date: str | None = option(
+        None, _Date(), "the date that a chat template is told; if unset, the day of the start"
+    )
     dtype: str = option(
         "auto",
         Choice("auto", "float32", "float16", "bfloat16"),
@@ -19,7 +37,11 @@ class EngineOptions(Options):
     quantize: str = option(
         "none", Choice("none", "int8"), "int8 rounds the model to 8 bits, which changes its text"
     )
-    device: str = option("auto", Device(), "where to run; auto takes a GPU if there is one")
+    device: str = option(
+        "auto",
+        Device(),
+        "where to run; auto takes a GPU if there is one, and nothing needs the CPU",
+    )
     sampler: str = option(
         "auto",
         Choice("auto", "cpu", "cuda", "reference"),
@@ -59,6 +81,25 @@ class EngineOptions(Options):
     def require_model(self) -> None:
         if self.model is None:
             raise InputError("no model is set; give --model, or a --config such as gpt2")
+
+    @property
+    def cpu_only_option(self) -> str | None:
+        """A setting that no GPU can run."""
+        if self.quantize == "int8":
+            return "quantize int8"
+        if self.draft not in (None, "none", "ngram") and self.draft_quantize == "int8":
+            return "draft_quantize int8"
+        if self.draft == "self" and self.draft_quantize == "auto":
+            return "draft self"
+        return "sampler cpu" if self.sampler == "cpu" else None
+
+    def device_given(self, gpus: int) -> str:
+        """What `device` means where there are this many GPUs."""
+        if self.device != "auto":
+            return self.device
+        if gpus and self.cpu_only_option:
+            warn(f"running on the CPU, since {self.cpu_only_option} cannot run on the GPU")
+        return "cuda" if gpus and not self.cpu_only_option else "cpu"
 
     @property
     def is_lossy(self) -> bool:

@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+from engine.options.chat import ChatOptions
 from engine.options.command import CommandOptions
 from engine.options.declare import Options, borrowed, option
 from engine.options.input import InputOptions
@@ -20,7 +21,7 @@ class PerplexityOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareOptions(Options):
+class CompareOptions(ChatOptions):
     """What two set-ups are run on, how they are reported, and how far they may differ."""
 
     input: str | None = borrowed(CommandOptions, "input", "a file of rows to run")

@@ -1,6 +1,7 @@
 """The command line. Later wins: defaults, each --config in order, flags."""
 
 import argparse
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -11,8 +12,8 @@ from engine.options.config_file import read_config
 from engine.options.declare import Option, Options, by_name, unknown_option
 from engine.options.kinds import Boolean, ListOf
 from engine.options.presets import locate, shipped
-from engine.options.sampling import with_one_form
-from engine.options.schema_file import or_its_file
+from engine.options.sampling import MODEL_DEFAULTS, with_one_form
+from engine.options.value_file import or_its_file
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,7 +34,9 @@ class CommandLine:
         parser = _Parser(allow_abbrev=False, argument_default=argparse.SUPPRESS, **about)
         # argparse would take -1e-3 for a flag.
         parser._negative_number_matcher = re.compile(r"-\.?\d")
-        config = f"a YAML file of options, or one of {', '.join(shipped())}; later ones win"
+        config = (
+            f"a YAML file of options, NAME=VALUE, or one of {', '.join(shipped())}; later ones win"
+        )
         helps = {"config": f"{config}, and flags win over all", "against": against}
         layers = [name for name, help in helps.items() if help]
         for name in layers:
@@ -62,13 +65,26 @@ class CommandLine:
         values: dict[str, Any] = {}
         for config in configs:
             if config not in self._read:  # a pipe gives its text only once
-                self._read[config] = read_config(locate(config), self._options, self.files)
+                self._read[config] = self._read_layer(config)
             values |= with_one_form(self._read[config])
         return values
+
+    def _read_layer(self, config: str) -> dict[str, Any]:
+        if not is_assignment(config):
+            return read_config(locate(config), self._options, self.files)
+        spelled, _, text = config.partition("=")
+        if (option := self._options.get(spelled.replace("-", "_"))) is None:
+            raise InputError(f"{config:.80}: {unknown_option(spelled, self._options)}")
+        return {option.name: self._checked(option, option.kind.parse(text))}
 
     def _checked(self, option: Option, value: Any) -> Any:
         is_none = value == [None]  # how `none` arrives for a list
         return option.check(or_its_file(option, None if is_none else value, self.files))
+
+
+def is_assignment(config: str) -> bool:
+    """Whether it is NAME=VALUE, which stands for a config of one line. A file wins."""
+    return bool(re.match(r"[\w-]+=", config)) and not os.path.isfile(config)
 
 
 def as_flag(name: str) -> str:
@@ -88,6 +104,8 @@ def _refuse(strangers: list[str], known: Iterable[str]) -> None:
 def _how_to_parse(option: Option) -> dict[str, Any]:
     kind = option.kind
     default = "none" if option.default in (None, ()) else str(option.default).lower()
+    if option.name in MODEL_DEFAULTS:
+        default = f"the model's, or {default}"
     how: dict[str, Any] = {"help": f"{option.help} (default: {default})"}
     if isinstance(kind, Boolean):
         return how | {"action": argparse.BooleanOptionalAction}

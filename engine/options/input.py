@@ -47,8 +47,11 @@ class InputOptions(Options):
         None, Text(), "makes the prompt: each {name} is filled from that column"
     )
     limit: int | None = option(None, Integer(0), "run only this many rows from the start")
-    row_settings: bool = option(
-        True, Boolean(), "read a column that is named like a sampling option as that setting"
+    row_settings: bool | None = option(
+        None,
+        Boolean(),
+        "read a column that is named like a sampling or chat option as that setting; "
+        "if unset, only with neither --template nor --prompt-column",
     )
     delimiter: str | None = option(
         None, _Delimiter(), "what separates a table's cells; if unset, the header shows it"
@@ -60,3 +63,9 @@ class InputOptions(Options):
     decimal_comma: bool | None = option(
         None, Boolean(), "whether a whole number written 1,000 is 1, and 1.000 a thousand"
     )
+
+    @property
+    def reads_settings(self) -> bool:
+        """A file whose prompt must be pointed out was not written for us, so it is all data."""
+        is_foreign = self.template or self.prompt_column
+        return not is_foreign if self.row_settings is None else self.row_settings

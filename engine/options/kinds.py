@@ -25,6 +25,10 @@ class Kind(ABC):
         """The value that a flag or YAML scalar spells; if none, the text, for `check` to refuse."""
         return text
 
+    def names_file(self, text: str) -> bool:
+        """Whether this text of a flag or a config is the path of the value, and not the value."""
+        return False
+
 
 def refusal(expected: str, value: object) -> ValueError:
     return ValueError(f"must be {expected}, not {reprlib.repr(value)}")

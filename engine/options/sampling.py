@@ -3,11 +3,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from engine.errors import InputError
-from engine.options.declare import Options, option
+from engine.options.declare import Options, UnsetFloat, UnsetInt, option
+from engine.options.json_kinds import JsonSchema
 from engine.options.kinds import Boolean, IdMap, Integer, ListOf, Number, Text
-from engine.options.schema import JsonSchema
 
 FORMS = ("json_schema", "regex", "choices")  # of the text; a request has one at most
+DRAW_OPTIONS = ("temperature", "top_k", "top_p", "min_p")  # tuned together, so set as a whole
+MODEL_DEFAULTS = (*DRAW_OPTIONS, "repetition_penalty")  # what a generation config may give
 _TOKEN_ID = Integer(0)
 _SHIFT = Number(-1e6, 1e6)
 
@@ -16,16 +18,26 @@ _SHIFT = Number(-1e6, 1e6)
 class SamplingParams(Options):
     """How one request draws its tokens and when it stops. A bad setting raises ValueError."""
 
-    temperature: float = option(1.0, Number(0), "divides the logits; 0 takes the likeliest token")
-    top_k: int = option(0, Integer(-1), "keep exactly this many tokens; 0 or -1 keeps all")
+    temperature: float = option(
+        UnsetFloat(1), Number(0), "divides the logits; 0 takes the likeliest token"
+    )
+    top_k: int = option(
+        UnsetInt(0), Integer(-1), "keep exactly this many tokens; 0 or -1 keeps all"
+    )
     top_p: float = option(
-        1.0, Number(0, 1), "keep the fewest tokens that hold this share of what top_k kept"
+        UnsetFloat(1),
+        Number(0, 1),
+        "keep the fewest tokens that hold this share of what top_k kept",
     )
     min_p: float = option(
-        0.0, Number(0, 1), "drop tokens below this fraction of the likeliest one's probability"
+        UnsetFloat(0),
+        Number(0, 1),
+        "drop tokens below this fraction of the likeliest one's probability",
     )
     repetition_penalty: float = option(
-        1.0, Number(1e-6, 1e6), "above 1, discourages every token of the prompt and output"
+        UnsetFloat(1),
+        Number(1e-6, 1e6),
+        "above 1, discourages every token of the prompt and output",
     )
     frequency_penalty: float = option(
         0.0, _SHIFT, "taken from a logit for each time that its token is in the output"
@@ -45,13 +57,20 @@ class SamplingParams(Options):
     )
     n: int = option(1, Integer(1, 65536), "samples for each prompt")
     max_tokens: int | None = option(
-        128, Integer(0), "most tokens to generate; none fills the context", nullable=True
+        UnsetInt(128),
+        Integer(0),
+        "most tokens to generate; none is no limit but the context, "
+        "as is the default for a chat or a constrained text",
+        nullable=True,
     )
     min_tokens: int = option(0, Integer(0), "tokens to generate before anything can stop the text")
     stop: Sequence[str] = option(
         (), ListOf(Text(longest=4096), most=1024), "end the text just before one of these"
     )
     stop_token_ids: Sequence[int] = option((), ListOf(_TOKEN_ID), "end on one of these tokens")
+    stop_loops: bool | None = option(
+        None, Boolean(), "end a text that repeats one pattern; if unset, where it has no max_tokens"
+    )
     ignore_eos: bool = option(False, Boolean(), "treat the model's end tokens as ordinary ones")
     skip_special_tokens: bool = option(True, Boolean(), "leave special tokens out of the text")
     logprobs: int | None = option(
@@ -78,6 +97,18 @@ class SamplingParams(Options):
     def overridden(self, changes: Mapping[str, Any]) -> Self:
         """With a row's settings over these."""
         return replace(self, **with_one_form(changes))
+
+    def taken_from(self, model_defaults: Mapping[str, float]) -> dict[str, float]:
+        """Those of a generation config's settings that apply."""
+        if any(map(self.is_set, DRAW_OPTIONS)):
+            return {}
+        return {name: value for name, value in model_defaults.items() if not self.is_set(name)}
+
+    def token_limit(self, is_chat: bool) -> int | None:
+        """What `max_tokens` means. A chat or a constrained text has an end of its own."""
+        if self.is_set("max_tokens"):
+            return self.max_tokens
+        return None if is_chat or self.form else max(int(self.max_tokens or 0), self.min_tokens)
 
     @property
     def form(self) -> str | None:

@@ -1,19 +1,19 @@
 """The sampler as the decoding loop of Transformers' `generate`. docs/embedding.md is its manual."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from engine.errors import InputError, warn
 from engine.sampling import SamplingBatch, SamplingParams, Status, sample
 from engine.sampling.gate import CAUSES, first_illegal, passes
+from engine.sampling.generate_call import GenerateCall
 from engine.seeds import random_seed, sample_key
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release, and by kind of model
@@ -27,6 +27,8 @@ def sampler(params: SamplingParams) -> Callable[..., Any]:
         raise InputError(f"{params.form} cannot be enforced through generate; use LLM.generate")
     if params.stop:
         raise InputError("stop needs text; give generate a StopStringCriteria in stopping_criteria")
+    if params.stop_loops:
+        raise InputError("stop_loops cannot be reported through generate; use LLM.generate")
     if params.n != 1:
         raise InputError("n must be 1; give generate num_return_sequences and do_sample=True")
     for name in ("logprobs", "prompt_logprobs"):
@@ -39,25 +41,55 @@ def _generate(
     params: SamplingParams,
     model: Any,
     input_ids: Tensor,
-    logits_processor: Any,  # unused: it would apply temperature and top-k a second time
+    logits_processor: Any,
     stopping_criteria: Any,
     generation_config: Any,
     **model_kwargs: Any,
 ) -> Any:
-    _check_call(model, input_ids, generation_config)
+    call = GenerateCall(model, generation_config)
+    try:
+        call.check()
+        steps = _steps(
+            call.completed(params),
+            model,
+            input_ids,
+            call.processors(logits_processor),
+            call.criteria(stopping_criteria, params),
+            generation_config,
+            model_kwargs,
+        )
+        ids = input_ids
+        for ids in steps:
+            if call.streamer is not None:
+                call.streamer.put(ids[:, -1].cpu())
+    finally:
+        if call.streamer is not None:  # or its reader would wait for ever
+            call.streamer.end()
+    return _as_dict(ids, model_kwargs) if generation_config.return_dict_in_generate else ids
+
+
+def _steps(
+    params: SamplingParams,
+    model: Any,
+    input_ids: Tensor,
+    processors: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    model_kwargs: dict[str, Any],
+) -> Iterator[Tensor]:
+    """The ids after each step. It keeps `model_kwargs`, with the cache, up to date."""
+    if input_ids.numel() == 0:
+        raise InputError("input_ids must hold the prompt; inputs_embeds alone is not enough")
     vocab_size = _vocab_size(model)
     prompts = _prompts(input_ids, model_kwargs.get("attention_mask"), vocab_size)
     end_ids, pad_id = _special_ids(generation_config, vocab_size)
-    if params.ignore_eos:  # the sampler reads this too, and then masks no end token
-        stopping_criteria = StoppingCriteriaList(
-            each for each in stopping_criteria if not isinstance(each, EosTokenCriteria)
-        )
     seed = random_seed() if params.seed is None else params.seed
     keyed = [replace(params, seed=sample_key(seed, ids, row)) for row, ids in enumerate(prompts)]
     batch = SamplingBatch(keyed, prompts, end_token_ids=end_ids, device=input_ids.device)
     rows = _Rows(input_ids, batch, stopping_criteria, {*params.stop_token_ids}, pad_id)
 
-    for step in range(_most_steps(params.max_tokens, model.config, max(map(len, prompts)))):
+    max_tokens = params.max_tokens if params.is_set("max_tokens") else None
+    for step in range(_most_steps(max_tokens, model.config, max(map(len, prompts)))):
         # The two private calls know each model's masks, positions and cache. No public one does.
         if step == 0:
             outputs = model._prefill(input_ids, generation_config, model_kwargs)
@@ -67,13 +99,14 @@ def _generate(
                 rows.ids, next_sequence_length=unseen, **model_kwargs
             )
             outputs = model(**inputs, return_dict=True)
-        model_kwargs = model._update_model_kwargs_for_generation(outputs, model_kwargs)
-        rows.extend(outputs.logits[:, -1, :vocab_size].to(input_ids.device))
+        model_kwargs |= model._update_model_kwargs_for_generation(outputs, model_kwargs)
+        logits = outputs.logits[:, -1].to(input_ids.device)
+        if processors:
+            logits = processors(rows.ids, logits.to(torch.float32, copy=True))
+        rows.extend(logits[:, :vocab_size])
+        yield rows.ids
         if not rows.live:
             break
-    if generation_config.return_dict_in_generate:
-        return _as_dict(rows.ids, model_kwargs)
-    return rows.ids
 
 
 class _Draw(NamedTuple):
@@ -129,21 +162,6 @@ def _fault(draws: list[_Draw], vocab_size: int) -> str | None:
         if not 0 <= token < vocab_size:
             return f"token id {token} for row {row}"
     return None
-
-
-def _check_call(model: Any, input_ids: Tensor, config: Any) -> None:
-    if model.config.is_encoder_decoder:
-        raise InputError("the model must be decoder-only, and this is an encoder-decoder")
-    if input_ids.numel() == 0:
-        raise InputError("input_ids must hold the prompt; inputs_embeds alone is not enough")
-    if config.num_beams > 1:
-        raise InputError(f"num_beams must be 1, not {config.num_beams}: the sampler has no beams")
-    refused = ["penalty_alpha", "dola_layers", "force_words_ids", "prompt_lookup_num_tokens"]
-    if config.return_dict_in_generate:
-        refused += ["output_scores", "output_logits", "output_attentions", "output_hidden_states"]
-    for name in refused:
-        if getattr(config, name, None):
-            raise InputError(f"{name} needs one of Transformers' own loops, not this sampler")
 
 
 def _vocab_size(model: Any) -> int:

@@ -1,5 +1,6 @@
 """Proposes what followed the last few tokens when they came up before, in prompt or output."""
 
+import sys
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
@@ -16,24 +17,24 @@ SIZES = (16, 8, 4, 3, 2, 1)  # the longest that recurs wins, and then its latest
 
 
 class NgramIndex:
-    """Over a list of tokens that only grows. Each token is indexed once."""
+    """Over a list of tokens that only grows. It holds them as a string, a character each, which
+    Python searches fast. A table of n-grams would take a thousand bytes a token."""
 
     def __init__(self, token_ids: list[int]) -> None:
         self._token_ids = token_ids
-        self._ends: dict[tuple[int, ...], int] = {}
-        self._indexed = 0
+        self._text = ""
         self._match = 0, 0
 
     def match(self) -> tuple[int, int]:
         """How many of the last tokens came up before, or 0, and where they ended then."""
-        for end in range(self._indexed + 1, len(self._token_ids) + 1):
-            tail = tuple(self._token_ids[max(0, end - SIZES[0]) : end])
-            grams = [tail[-size:] for size in SIZES if size <= end]
-            if end == len(self._token_ids):
-                found = ((len(gram), self._ends[gram]) for gram in grams if gram in self._ends)
-                self._match = next(found, (0, 0))
-            self._ends.update(dict.fromkeys(grams, end))
-        self._indexed = len(self._token_ids)
+        if new := self._token_ids[len(self._text) :]:
+            self._text += "".join([chr(token % (sys.maxunicode + 1)) for token in new])
+            self._match, end = (0, 0), len(self._text) - 1
+            for size in reversed(SIZES):  # a longer match ends no later than a shorter one
+                if (start := self._text.rfind(self._text[-size:], 0, end)) < 0:
+                    break
+                end = start + size
+                self._match = size, end
         return self._match
 
     def continuation(self, count: int) -> list[int]:

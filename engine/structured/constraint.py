@@ -1,6 +1,6 @@
 """Where one sequence stands in its grammar. A set of tokens is an int with a bit for each id."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from engine.structured.causes import cause_of
@@ -12,6 +12,7 @@ class Grammar(NamedTuple):
     vocab_size: int  # also the id that the matcher allows where the text is whole
     stops: int
     lead_in: list[int]  # tokens after which a text decodes as it is, leading space and all
+    tokenize: Callable[[bytes], list[int]]
 
 
 class Constraint:
@@ -29,6 +30,12 @@ class Constraint:
     def is_complete(self) -> bool:
         """Whether nothing can follow the output."""
         return not self._masks[0]
+
+    def is_match(self, text: str) -> bool:
+        """Whether this text, which need not be the output's, is a whole match."""
+        matcher = self._grammar.start.deep_copy()
+        token_ids = self._grammar.tokenize(text.encode())
+        return bool(matcher.consume_tokens(token_ids) and matcher.is_accepting())
 
     def masks(self, draft: Sequence[int] = ()) -> list[int]:
         """What may follow the output, and then each drafted token in turn.

@@ -34,7 +34,7 @@ class Grammars:
         if isinstance(matcher, str):
             raise InputError(f"{form} cannot be enforced: {matcher}")
         stops = sum(1 << token for token in stop_ids)
-        return Grammar(form, matcher, self._vocab_size, stops, lexicon(b"a"))
+        return Grammar(form, matcher, self._vocab_size, stops, lexicon(b"a"), lexicon)
 
     def _lexicon_for(self, form: str) -> "Lexicon":
         if self._lexicon is None:

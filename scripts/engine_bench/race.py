@@ -107,11 +107,11 @@ def _check(generate: Generate, trial: Job, judge: Any, rounds_off: bool) -> None
 
 
 def _lap(generate: Generate, job: Job, first_token: bool) -> Lap:
-    first = _timed(generate, replace(job, new_tokens=1))[1] if first_token else None
-    return Lap(*_timed(generate, job), first)
+    first = timed(generate, replace(job, new_tokens=1))[1] if first_token else None
+    return Lap(*timed(generate, job), first)
 
 
-def _timed(generate: Generate, job: Job) -> tuple[Answer, float]:
+def timed(generate: Generate, job: Job) -> tuple[Answer, float]:
     time.sleep(PAUSE_SECONDS)
     start = time.perf_counter()
     answer = generate(job)

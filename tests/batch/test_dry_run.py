@@ -12,7 +12,7 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_counts_by_hand(capfd, tar
         capfd,
         *["--model", model, "--device", "cuda", "--max-model-len", 50, "--max-tokens", 10],
         *["--input", tmp_path / "in.jsonl", "--output", tmp_path / "out", "--dry-run"],
-        *["--chat", "--template", "Q: {q}"],
+        *["--chat", "--template", "Q: {q}", "--row-settings"],
     )
     # A token for each byte, and the template adds 2 special ones and "user: Q: assistant:".
     too_long, bad, *rest = done.out.splitlines()

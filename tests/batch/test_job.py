@@ -86,7 +86,7 @@ def test_chat_wraps_a_plain_prompt_and_leaves_ids_alone(job, plain):
 def test_a_spreadsheet_with_a_template_gives_the_clean_files_answers(job):
     clean = job(lines({"id": "007", "prompt": "Ticket: é {x}", "temperature": 0.5})).records[0]
     saved = "Key;Body ;Temperature\r\n007;é {x};0,5\r\n8;b;\r\n".encode("utf-16")
-    flags = ["--input-format", "csv", "--id-column", "key", "--limit", 1]
+    flags = ["--input-format", "csv", "--id-column", "key", "--limit", 1, "--row-settings"]
     done = job(saved, *flags, "--template", "Ticket: {body}")
     assert (done.status, done.records) == (0, [clean | {"extra": {"Body": "é {x}"}}])
     assert "Temperature" in done.err

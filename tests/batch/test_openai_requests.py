@@ -1,5 +1,6 @@
 """A line of an OpenAI batch file, as a row."""
 
+import json
 import pickle
 import re
 import typing
@@ -13,8 +14,8 @@ from openai.types.chat import completion_create_params as chat
 from engine import SamplingParams
 from engine.batch.input_row import InputRow
 from engine.batch.openai.requests import CHAT, COMPLETIONS, fill, is_request
-from engine.chat import Conversation
 from engine.errors import InputError
+from engine.messages import Conversation
 from engine.options.command import CommandOptions
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -37,7 +38,7 @@ HONOURED = {
     "max_completion_tokens": (5, {"max_tokens": 5}),
     "response_format": ({"type": "json_object"}, {"json_schema": {"type": "object"}}),
 }
-TESTED_APART = {"messages", "prompt", "logprobs", "top_logprobs", "echo"}
+TESTED_APART = {"messages", "prompt", "logprobs", "top_logprobs", "echo", "tools"}
 HARMLESS = {
     "model": "gpt-4o",
     "user": "u",
@@ -55,7 +56,6 @@ HARMLESS = {
 # A value that asks for the feature, and one that does not.
 REFUSED = {
     "stream": (True, False),
-    "tools": ([{"type": "function", "function": FUNCTION}], []),
     "tool_choice": ("required", "auto"),
     "functions": ([FUNCTION], []),
     "function_call": (FUNCTION, "none"),
@@ -217,9 +217,9 @@ def message(**fields):
         (line(messages=None), "messages is missing"),
         (line(messages="Hi"), "messages must be a list"),
         (line(messages=["Hi"]), "message 1 must be an object"),
-        (message(role="tool", content="4", tool_call_id="c"), "role of message 2 .* not 'tool'"),
+        (message(role="function", content="4"), "role of message 2 .* not 'function'"),
         (message(role=["user"], content="Hi"), "role of message 2"),
-        (message(content="", tool_calls=[{"id": "c"}]), "tool_calls in message 2"),
+        (message(content="", audio={"id": "c"}), "audio in message 2"),
         (message(content=[{"type": "image_url"}]), "message 2 must be text, not 'image_url'"),
         (line(COMPLETIONS, prompt=None), "prompt is missing"),
         (line(COMPLETIONS, prompt=5), "prompt must be"),
@@ -253,3 +253,10 @@ def test_a_ticket_with_a_custom_id_and_a_body_is_no_request():
 def test_a_row_survives_the_trip_to_a_worker():
     row = row_of(response_format={"type": "json_object"})
     assert pickle.loads(pickle.dumps(row)) == row
+
+
+def test_tools_go_to_the_template_unless_the_choice_is_none():
+    tools = [{"type": "function", "function": FUNCTION}]
+    assert json.loads(row_of(tools=tools, tool_choice="auto").prompt.options.tools) == tools
+    assert row_of(tools=tools, tool_choice="none").prompt.options.tools == "[]"
+    assert "tools is not supported on /v1/completions" in row_of(COMPLETIONS, tools=tools).error

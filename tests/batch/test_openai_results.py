@@ -141,10 +141,10 @@ def test_a_line_reads_back_as_its_id_failure_and_cut(job):
         chat("failed", stream=True),
     ]
     assert [outline(record) for record in job(rows).records] == [
-        ("cut", False, True),
-        ("ended", False, False),
-        ("scored", False, False),
-        ("failed", True, False),
+        ("cut", False, ["length"] * 2, True),
+        ("ended", False, ["stop"], True),
+        ("scored", False, ["length"], False),
+        ("failed", True, [], False),
     ]
 
 

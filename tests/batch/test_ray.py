@@ -1,25 +1,21 @@
 """Real Ray, on this machine. Each start takes many seconds, so each test checks several things."""
 
-import asyncio
 import json
 import re
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pytest
 
-from engine import RayWorker, SamplingParams
+from engine import RayWorker
 from engine.batch import cluster
-from engine.batch.feed import Feed
-from engine.batch.input_row import InputRow
 from engine.errors import InputError
 from tests import tiny
+from tests.batch import ray_kills
 from tests.command import run
 
 ROOT = Path(__file__).parents[2]
@@ -28,49 +24,18 @@ ROOT = Path(__file__).parents[2]
 def test_two_workers_of_which_one_is_killed_continue_a_job_to_the_bytes_of_one_process(
     capfd, target, tmp_path
 ):
-    rows = [{"prompt": f"Row {row}\u2028", "max_tokens": 1 + row % 5} for row in range(1500)]
-    rows[700:702] = [{"prompt": 5}, {"id": 3, "prompt": "a duplicate"}]
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    ray_kills.write_rows(source)
     call = ["--model", target, "--device", "cpu", "--input", source]
     expected = run(capfd, *call)
     run(capfd, *call, "--output", output, "--limit", 10)
 
-    flags = ["--output", output, "--max-batch-size", "2", "--ray", "local", "--workers", "2"]
-    command = [sys.executable, "-m", "engine.generate", *call, *flags]
-    with psutil.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
-        while output.read_bytes().count(b"\n") < 200:
-            assert job.poll() is None, job.stderr.read().decode()
-            time.sleep(0.01)
-        job.suspend()  # so that the job cannot end before the kill, however loaded the machine
-        programs = {each: " ".join(each.cmdline()) for each in job.children(recursive=True)}
-        workers = [each for each, name in programs.items() if re.match("ray::.*RayWorker", name)]
-        workers[0].kill()
-        written = output.read_bytes().count(b"\n")
-        job.resume()
-        printed, said = job.communicate()
+    status, printed, said, programs = ray_kills.run_with_a_kill(call, output, records=200)
 
-    assert (len(workers), written < 1000) == (2, True)
     assert not any("dashboard.py" in name for name in programs.values())
-    assert (job.returncode, printed, output.read_text()) == (3, b"", expected.out)
-    assert re.search(r"done: 1500 rows, 2 failed.* \| model lean \| sampler cpu\n", said.decode())
-    assert b"Traceback" not in said
-
-
-def test_a_chunk_that_kills_every_worker_ends_the_job_with_its_place():
-    async def deaths():
-        feed = Feed()
-        for number in (0, 1):
-            await feed.put(number, [InputRow("line 9", 8, SamplingParams())])
-        await feed.take(0)
-        assert not await feed.retire(0)
-        for _ in range(5):
-            await feed.take(1)
-        with pytest.raises(InputError, match="died 5 times on the rows from line 9"):
-            await feed.take(1)
-        assert await feed.retire(1)
-
-    asyncio.run(deaths())
+    assert (status, printed, output.read_text()) == (3, b"", expected.out)
+    assert re.search(r"done: 1500 rows, 2 failed.* \| model lean \| sampler cpu\n", said)
+    assert ("a Ray worker died" in said, "Traceback" in said) == (True, False)
 
 
 def test_the_manuals_example_gives_the_commands_records(capfd, tmp_path):
@@ -94,9 +59,9 @@ def test_the_class_takes_ray_s_batch_formats_and_fails_a_bad_row_alone(target):
     columns = {"id": ["a", "b"], "prompt": ["Hi", "Ho"], "top_p": [None, 7.0], "error": [1, 2]}
     table = worker(pa.table(columns))
     good, bad = table.to_pylist()
-    assert (good["error"], good["prompt"]) == (None, "Hi")
+    assert (good["error"], good["error_2"], good["prompt"]) == (1, None, "Hi")
     assert good["generated_text"] == json.loads(good["record"])["outputs"][0]["text"] != ""
-    assert "top_p must be" in bad["error"]
+    assert "top_p must be" in bad["error_2"]
     frame = pa.table(columns).to_pandas()
     assert worker(frame)["record"] == table["record"]
     assert (
@@ -104,6 +69,14 @@ def test_the_class_takes_ray_s_batch_formats_and_fails_a_bad_row_alone(target):
     )
     with pytest.raises(TypeError, match="did you mean temperature"):
         RayWorker(target, temprature=1)
+
+
+def test_rows_with_no_id_never_share_a_seed_in_silence(target):
+    rows = pa.table({"prompt": ["Hi"] * 3})
+    texts = RayWorker(target, device="cpu", temperature=9, min_tokens=9, max_tokens=9)(rows)
+    assert len({json.loads(each)["seed"] for each in texts["record"].to_pylist()}) == 3
+    with pytest.warns(RuntimeWarning, match="share one seed"):
+        RayWorker(target, device="cpu", max_tokens=1, seed=7)(rows)
 
 
 @pytest.mark.parametrize(

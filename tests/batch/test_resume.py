@@ -9,12 +9,14 @@ import random
 import shutil
 import signal
 import threading
+from datetime import date
 from pathlib import Path
 
 import pytest
 
 from engine.batch import worker
 from engine.batch.record_file import RecordFile
+from engine.modeling.checkpoint import Checkpoint
 from tests import tiny
 from tests.batch.apart import run_apart
 from tests.command import run
@@ -173,7 +175,9 @@ def test_the_state_holds_what_the_manual_says(job, target):
     assert state.pop("model_revision").startswith("sha256:")
     assert state == {
         "format": "tokenrace job",
-        "version": 1,
+        "version": 2,
+        "first_version": 2,
+        "redoes_cut_rows": False,
         "complete": True,
         "model": target,
         "input_sha256": hashlib.sha256(job.input.read_bytes()).hexdigest(),
@@ -200,6 +204,11 @@ def test_a_hub_models_revision_is_its_commit(job):
         ("--max-model-len 100", "max_model_len was unset"),
         ("--draft ngram --verify candidates", 'verify was unset, and is now "candidates"'),
         ("--shard 1/2", 'shard was "0/1"'),
+        ("--max-tokens 2", "max_tokens was 3, and is now 2, but it may only grow"),
+        ("--encoding cp1252", 'encoding was unset, and is now "cp1252"'),
+        ("--id-column team", "id_column was unset"),
+        ("--chat-date 2001-02-03", 'and is now "2001-02-03"'),
+        ("--stop-loops", "stop_loops was unset"),
         ("--limit 3", "limit was 4, and is now 3"),
     ],
 )
@@ -249,7 +258,7 @@ def test_another_batch_size_an_exact_draft_and_a_larger_limit_continue(job, draf
     [
         (lambda job: job.state.unlink(), "no out.jsonl.job says that it is a job's"),
         (lambda job: job.state.write_text("#SBATCH -n 1"), "is not a job's state"),
-        (lambda job: job.state.write_text('{"format": "tokenrace job", "version": 2}'), "later"),
+        (lambda job: job.state.write_text('{"format": "tokenrace job", "version": 3}'), "later"),
         (lambda job: job.output.write_text("my notes"), "line 1: it is not a record"),
         (lambda job: job.output.write_text('{"id": 0}\n'), "line 1: it is not a record"),
         (lambda job: job.output.write_text(job.bytes.decode(), "utf-16"), "it is not a record"),
@@ -392,10 +401,11 @@ def test_retry_errors_runs_the_failed_rows_and_the_rest_and_keeps_the_order(job,
     assert sorted(job.files()) == ["out.jsonl", "out.jsonl.job"]
 
 
-@pytest.mark.parametrize("flag", ["--retry-errors", "--overwrite"])
+@pytest.mark.parametrize("flag", ["--retry-errors", "--overwrite", "--max-tokens=5"])
 def test_a_job_stopped_before_any_one_change_to_its_files_loses_nothing(job, monkeypatch, flag):
-    expected = job.unbroken()
-    job(*SMALL_CACHE, "--limit", 5, *(["--seed", 1] if flag == "--overwrite" else []))
+    always = [flag] * ("max-tokens" in flag)
+    expected = job.unbroken(*always)
+    job(*([] if always else SMALL_CACHE), "--limit", 5, *(["--seed", 1] * (flag == "--overwrite")))
     before, left = job.files(), 0
 
     def fuse(real):
@@ -418,7 +428,7 @@ def test_a_job_stopped_before_any_one_change_to_its_files_loses_nothing(job, mon
         if job(flag).status != 130:
             break
         is_untouched = job.bytes == before["out.jsonl"]
-        job(*[flag] * is_untouched)
+        job(*always or [flag] * is_untouched)
         assert (job.bytes, job.is_complete) == (expected, True)
     assert 8 < changes < 98
 
@@ -455,3 +465,74 @@ def test_three_shards_give_the_records_of_one_process(job, tmp_path):
         assert f"done: {len(whole[index::3])} rows" in job(*flags, "--limit", 11).err
         assert (tmp_path / f"part{index}").read_bytes().splitlines() == whole[index::3]
     assert json.loads(whole[6])["error"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--encoding utf-8 --input-format csv --delimiter , --header-line 1 --id-column id",
+        "--encoding utf-8-sig --prompt-column prompt",
+        "--temperature 1 --top-k -1 --top-p 1 --row-settings --no-stop-loops --no-chat",
+        "--dtype float32 --max-model-len 1024",
+    ],
+)
+def test_a_default_that_is_spelled_out_continues_the_job_either_way(job, flags):
+    job.call[-1] = job.folder / "in.csv"
+    job.call[-1].write_text("id,prompt\na,Hi\nb,Ho\nc,Ha\n")
+    job("--limit", 1)
+    assert job("--limit", 2, *flags.split()).status == 0
+    assert (job().status, job.bytes) == (0, job.unbroken())
+
+
+@pytest.mark.parametrize("larger", [[], ["--max-tokens", 9], ["--max-tokens", "none"]])
+def test_a_larger_max_tokens_runs_only_the_cut_rows_again(job, begun, larger):
+    body = {"prompt": "Hi", "n": 2, "regex": "[a-z]{6}"}
+    job.write([{"prompt": "a", "regex": "b"}, body, {"prompt": "c", "max_tokens": 2}, body])
+    assert "2 failed, 3 cut" in job().err
+    del job.call[4:6]
+    begun.clear()
+    assert (job(*larger).status, begun) == (0, [1, 3])
+    begun.clear()
+    assert (job(*larger).status, begun) == (0, [])
+    assert (job.bytes, sorted(job.files())) == (
+        job.unbroken(*larger),
+        ["out.jsonl", "out.jsonl.job"],
+    )
+
+
+def test_a_larger_max_tokens_runs_cut_openai_rows_again(job):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "n": 2}
+    job.write([{"custom_id": "a", "body": body}])
+    job()
+    job("--max-tokens", 9)
+    assert job.bytes == job.unbroken("--max-tokens", 9)
+
+
+def test_what_a_stopped_retry_wrote_under_a_smaller_max_tokens_is_not_kept(job):
+    job("--max-tokens", 4)
+    Path(f"{job.state}.retry").write_bytes(job.bytes)
+    job("--max-tokens", 5)
+    assert job.bytes == job.unbroken("--max-tokens", 5)
+
+
+def test_a_chat_job_with_no_max_tokens_cannot_be_given_one(job):
+    job.call[4:6] = ["--chat", "--max-model-len", 80]
+    job("--limit", 1)
+    assert "max_tokens was unlimited, and is now 128" in job("--max-tokens", 128).err
+
+
+def test_a_job_goes_on_in_the_arithmetic_that_auto_first_meant(job, monkeypatch):
+    expected = job.unbroken()
+    job("--limit", 1)
+    assert json.loads(job.state.read_text())["settings"]["dtype"] == "float32"
+    monkeypatch.setattr(Checkpoint, "auto_dtype", lambda *_: "bfloat16")  # as on a GPU
+    assert ("model lean" in job().err, job.bytes) == (True, expected)
+
+
+def test_a_job_keeps_the_date_on_which_it_began(job):
+    dated = ["--chat-template", "{{ strftime_now('%d %b %Y') }}{{ messages[0].content }}"]
+    job(*dated, "--limit", 1)
+    assert json.loads(job.state.read_text())["settings"]["chat_date"] == str(date.today())
+    job(*dated, "--limit", 1, "--chat-date", "2001-02-03", "--overwrite")
+    job(*dated)
+    assert job.bytes == job.unbroken(*dated, "--chat-date", "2001-02-03") != job.unbroken(*dated)

@@ -1,5 +1,6 @@
 """Half-finished jobs as each version of the format left them. Never write these files anew."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -22,3 +23,21 @@ def test_a_stored_job_keeps_its_records_and_gains_the_rest(capfd, tmp_path, vers
     assert (done.status, "continuing after 1 row\n" in done.err) == (0, True)
     rest = run(capfd, *call).out.splitlines(keepends=True)[1:]
     assert (len(rest), output.read_text()) == (2, kept + "".join(rest))
+
+
+def test_a_job_of_version_1_keeps_the_defaults_that_it_began_with(capfd, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "stored/version1-defaults", tmp_path / "job")
+    output = folder / "results.jsonl"
+    kept = output.read_text()
+    call = ["--model", tiny.DISTILGPT2, "--device", "cpu", "--input", folder / "rows.csv"]
+    call += ["--template", "The weather in {city}:", "--regex", "[a-z ]{2000}"]
+    rest = run(capfd, *call, "--max-tokens", 128, "--row-settings").out.splitlines(keepends=True)
+
+    for flags in ([], ["--encoding", "utf-8"]):  # the second finds the state of version 2
+        output.write_text(kept)
+        done = run(capfd, *call, "--output", output, *flags)
+        assert output.read_text() == kept + "".join(rest[1:])
+        assert "an earlier release began this job" in done.err.splitlines()[-1]
+    old = json.loads(kept)
+    assert (len(old["outputs"][0]["token_ids"]), old["error"]) == (128, None)
+    assert "cut by max_tokens" in json.loads(rest[2])["error"]

@@ -258,3 +258,18 @@ def test_a_bad_call_is_refused_with_its_cause(compare, target, b, flags, cause):
 def test_an_incomplete_call_says_what_it_lacks(capfd, arguments, cause):
     run = command.evaluate(capfd, *arguments)
     assert (run.status, cause in run.err) == (2, True)
+
+
+@pytest.mark.parametrize("change", ["b.yaml", "quantize=int8"])
+def test_b_changes_a_when_a_flag_names_the_model(capfd, target, tmp_path, monkeypatch, change):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "b.yaml").write_text("quantize: int8")
+    (tmp_path / "rows.txt").write_text("Hi")
+    call = ["--model", target, "--config", "greedy", "--input", "rows.txt", "--max-tokens", 2]
+    (report,) = command.evaluate(capfd, "compare", *call, "--against", change, "--json").records
+    assert (report["settings"], report["overall"]["cut"]) == (
+        {"quantize": ["none", "int8"]},
+        [1, 1],
+    )
+    refused = command.evaluate(capfd, "compare", *call, "--against", "quantise=int8")
+    assert (refused.status, "did you mean quantize" in refused.err) == (2, True)

@@ -1,9 +1,11 @@
 """Our backend beside the harness's own `hf` one."""
 
 import json
+import shutil
 
 import datasets
 import pytest
+import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 
@@ -103,6 +105,8 @@ def test_what_it_cannot_do_is_refused_by_name(target):
     for settings, cause in [
         ({"num_beams": 4}, "beam search"),
         ({"typical_p": 0.5}, "unknown option typical_p"),
+        ({"n": 2}, "unknown option n"),
+        ({"do_sample": True}, "needs a temperature above 0"),
         ({}, "max_gen_toks is 256, which leaves a prompt no room"),
     ]:
         with pytest.raises(ValueError, match=cause):
@@ -141,3 +145,53 @@ def test_the_command_gives_hfs_metrics_on_tasks_of_all_three_types(capfd, tmp_pa
     for name, task in tasks.items():
         for metric, value in metrics(theirs, task).items():
             assert results[name][f"{metric},none"] == pytest.approx(value, rel=1e-4)
+
+
+def test_a_continuation_that_merges_into_its_context_gets_a_real_score():
+    ours, theirs = (
+        TokenraceLM(pretrained=tiny.DISTILGPT2),
+        get_model("hf")(tiny.DISTILGPT2, device="cpu"),
+    )
+    context, (token,) = map(ours.tok_encode, ("The sky is bl", "ue"))
+    expected = theirs.model(torch.tensor([context])).logits[0, -1].log_softmax(0)[token].item()
+    assert ask(ours, "loglikelihood", ("The sky is bl", "ue"))[0][0] == pytest.approx(
+        expected, abs=1e-3
+    )
+    with pytest.raises(ValueError, match="no token to score"):
+        ask(ours, "loglikelihood", ("The sky", ""))
+
+
+@pytest.mark.parametrize("adds", [None, True, False])
+def test_add_bos_token_means_what_it_does_for_hf(adds):
+    arguments = {"pretrained": tiny.DISTILGPT2, "add_bos_token": adds, "device": "cpu"}
+    expected = get_model("hf")(**arguments).tok_encode("Hi")
+    assert (TokenraceLM(**arguments).tok_encode("Hi"), len(expected)) == (expected, 1 + bool(adds))
+
+
+def test_the_generation_config_and_a_thoughts_end_count_as_for_hf(target, tmp_path):
+    folder = shutil.copytree(target, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 3.0, "eos_token_id": 1}')
+    call = ("aaaa bbbb", {"max_gen_toks": 40})
+    (whole,) = ask(TokenraceLM(pretrained=folder), "generate_until", call)
+    assert [whole] != ask(TokenraceLM(pretrained=target), "generate_until", call)
+    letter = next(each for each in whole if each.isascii() and each.isalpha())
+    for end in (None, letter, tiny.byte_tokenizer().convert_tokens_to_ids(letter)):
+        arguments = {"pretrained": str(folder), "think_end_token": end, "device": "cpu"}
+        ours, theirs = TokenraceLM(**arguments), get_model("hf")(**arguments)
+        assert ask(ours, "generate_until", call) == ask(theirs, "generate_until", call)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"enable_thinking": False},
+        {"chat_template_args": {"enable_thinking": False}},
+        {"chat_template_kwargs": '{"enable_thinking": false}'},
+    ],
+)
+def test_the_chat_options_reach_the_template(target, arguments):
+    template = "{{ enable_thinking }} {{ tools[0].name }}"
+    backend = TokenraceLM(
+        pretrained=target, chat_template=template, tools=[{"name": "f"}], **arguments
+    )
+    assert (backend.apply_chat_template(CHAT), backend.chat_template(True)) == ("False f", template)

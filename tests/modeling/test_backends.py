@@ -121,6 +121,7 @@ def test_a_model_that_reads_the_weights_of_a_layer_it_calls_is_refused(tmp_path,
     ],
     ids=["no prefix", "a tied head stored twice", "a tied head that differs", "mixed types"],
 )
+@pytest.mark.filterwarnings("ignore:.*sets tie_word_embeddings")
 def test_a_lean_model_reads_odd_checkpoints_as_transformers_does(tmp_path, edit):
     saved(tmp_path, tie_word_embeddings=True)
     path = tmp_path / "model.safetensors"

@@ -1,8 +1,5 @@
 """What cannot run correctly is refused at load, with the reason."""
 
-import json
-import shutil
-
 import pytest
 import torch
 from transformers import AutoConfig
@@ -12,16 +9,7 @@ from engine import LLM, SamplingParams
 from engine.modeling.attention import LayerShape
 from engine.modeling.kernels.cache import Cache
 from tests import tiny
-
-
-@pytest.fixture
-def folder(target, tmp_path):
-    return shutil.copytree(target, tmp_path / "model")
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+from tests.tiny import edit_config
 
 
 @pytest.mark.parametrize(
@@ -55,15 +43,14 @@ def test_a_model_that_ignores_position_ids_is_caught_by_the_probe(folder, monkey
         tiny.load(folder)
 
 
-def test_a_window_that_attention_is_not_told_of_limits_the_context(folder):
-    edit_config(folder, sliding_window=64)
+def test_a_window_that_attention_is_not_told_of_limits_the_context(tmp_path):
+    folder = tiny.save(tiny.model("phimoe", sliding_window=64, num_local_experts=2), tmp_path)
     assert tiny.load(folder, max_model_len=64).max_model_len == 64
-    (folder / "model.safetensors").unlink()
     with pytest.raises(ValueError, match="set max_model_len to 64 or less"):
         tiny.load(folder)
 
 
-def test_only_the_token_ids_of_a_generation_config_are_read(folder):
+def test_a_generation_config_that_transformers_would_refuse_loads(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": 9, "num_return_sequences": 3}')
     result = tiny.load(folder).generate("Hi", SamplingParams(allowed_token_ids=[9]))
     assert tiny.ids(result) == [[9]]

@@ -9,7 +9,8 @@ from types import MappingProxyType
 
 import pytest
 
-from engine.options import kinds, schema
+from engine.options import json_kinds as schema
+from engine.options import kinds
 from engine.options.flags import CommandLine
 from engine.options.sampling import SamplingParams
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from engine.sampling import SamplingBatch, SamplingParams, Status, sample
+from tests.exact import threads
 from tests.sampling.random_calls import random_call
 
 
@@ -76,11 +77,8 @@ def test_every_16_bit_pattern_is_read_as_torch_reads_it(native_backend, dtype):
 
 def test_the_number_of_threads_changes_nothing(native_backend):
     logits, batch, options = random_call(5, 5000, torch.float32, 100)
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
+    results = []
+    for count in (1, 3):
+        with threads(count):
             results.append(sample(logits, batch, backend=native_backend, **options).token_ids)
-    finally:
-        torch.set_num_threads(threads)
     assert results[0].equal(results[1])

@@ -117,11 +117,50 @@ def test_with_no_seed_every_call_and_row_has_its_own_text(llama):
     assert len(torch.cat(calls).unique(dim=0)) == 4
 
 
-def test_transformers_logits_processors_are_ignored(llama):
-    expected = generate(llama, SEEDED)
-    ours = [SuppressTokensLogitsProcessor(expected[0])]
-    options = {"do_sample": True, "temperature": 0.1, "top_k": 1, "logits_processor": ours}
-    assert generate(llama, SEEDED, **options) == expected
+def test_the_draw_of_params_wins_over_the_calls(llama):
+    assert generate(llama, SEEDED, do_sample=True, temperature=0.1, top_k=1) == generate(
+        llama, SEEDED
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bad_words_ids": [[5], [6, 7]]},
+        {"prefix_allowed_tokens_fn": lambda row, ids: [3 + row, 7]},
+        {"logits_processor": [SuppressTokensLogitsProcessor([5, 6])]},
+        {"no_repeat_ngram_size": 2},
+        {"min_new_tokens": 3, "eos_token_id": 5},
+        {"repetition_penalty": 2.0},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_what_restricts_transformers_own_rows_restricts_ours(options):
+    model, inputs = favouring(5, 6, 7, 3, 4), padded([[4], [3]])
+    expected = model.generate(**inputs, max_new_tokens=12, pad_token_id=PAD, **options)
+    assert (
+        generate(model, GREEDY, [[4], [3]], **options) == expected[:, 1:].tolist() != [[5] * 12] * 2
+    )
+
+
+def test_params_that_set_no_draw_take_the_calls_or_the_models():
+    model, unset = tiny.model(), SamplingParams(seed=7)
+    expected = generate(model, replace(unset, temperature=0.6, top_k=50))
+    assert generate(model, unset, do_sample=True, temperature=0.6, top_k=50) == expected
+    assert generate(model, unset, do_sample=False) == generate(model, GREEDY)
+    assert generate(model, unset) == generate(model, replace(unset, top_k=0)) != expected
+    model.generation_config.update(do_sample=True, temperature=0.6, top_k=50)
+    assert generate(model, unset) == expected
+
+
+def test_an_unset_max_tokens_leaves_the_length_to_the_call():
+    assert generate(favouring(5), GREEDY, [[4]], max_new_tokens=300) == [[5] * 300]
+
+
+@pytest.mark.filterwarnings("ignore:.*max_length")
+def test_max_tokens_takes_the_place_of_transformers_default_length():
+    params = replace(GREEDY, max_tokens=30)
+    assert generate(favouring(5), params, [[4]], max_new_tokens=None) == [[5] * 30]
 
 
 @pytest.mark.parametrize(
@@ -187,11 +226,14 @@ def test_stop_strings_work_only_as_a_stopping_criterion(llama):
     assert tokenizer.decode(generate(llama, params, stopping_criteria=criteria)[0]) == "aaa"
 
 
-def test_a_streamer_gets_the_prompt_and_nothing_more(llama):
-    streamer = Mock()
-    generate(llama, GREEDY, PROMPTS[:1], streamer=streamer)
-    assert [call.args[0].tolist() for call in streamer.put.call_args_list] == [PROMPTS[:1]]
-    streamer.end.assert_not_called()
+def test_a_streamer_gets_what_transformers_gives_it_and_its_end_even_on_a_refusal(llama):
+    ours, theirs = Mock(), Mock()
+    generate(llama, GREEDY, PROMPTS[:1], streamer=ours)
+    llama.generate(**padded(PROMPTS[:1]), max_new_tokens=12, streamer=theirs)
+    assert str(ours.mock_calls) == str(theirs.mock_calls)
+    with pytest.raises(ValueError, match="typical_p"):
+        generate(llama, GREEDY, PROMPTS[:1], streamer=ours, do_sample=True, typical_p=0.5)
+    assert ours.end.call_count == 2
 
 
 @pytest.mark.filterwarnings("ignore:.*past_key_values")  # later releases call it `cache`
@@ -319,6 +361,8 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(name, value):
         ("dola_layers", "high"),
         ("force_words_ids", [[5]]),
         ("prompt_lookup_num_tokens", 3),
+        ("synced_gpus", True),
+        ("assistant_model", tiny.model()),
         ("output_scores", True),
         ("output_logits", True),
         ("output_attentions", True),

@@ -42,7 +42,9 @@ def test_ctrl_c_after_a_draft_step_leaves_none_of_its_numbers_to_the_target(targ
 def test_it_takes_no_room_from_the_cache_but_that_of_its_weights(target, monkeypatch):
     monkeypatch.setattr("engine.plan.device_memory", lambda _: 20_000_000)
     alone, with_self, with_model = (
-        Plan(EngineOptions(model=target, device="cpu", draft=draft)).request_builder().cache_tokens
+        Plan(EngineOptions(model=target, device="cpu", draft=draft))
+        .request_builder()
+        .capacity.cache_tokens
         for draft in ("none", "self", target)
     )
     assert alone > with_self > 0.99 * alone > 1.9 * with_model

@@ -8,8 +8,9 @@ from typing import Any
 
 from engine.batch.input_row import InputRow
 from engine.batch.readers.values import plain
-from engine.chat import Conversation
 from engine.errors import InputError
+from engine.messages import Conversation
+from engine.options.chat import ROW_CHAT_OPTIONS
 from engine.options.command import CommandOptions
 from engine.options.declare import Option, unknown_option
 from engine.options.kinds import Boolean, Integer, Kind
@@ -21,7 +22,14 @@ DEFAULT_ENDPOINT = CHAT
 
 _ENVELOPE = ("custom_id", "method", "url", "body")
 _SETTINGS = {option.name: option for option in SamplingParams.declared()}
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+_MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
 
 # These have no bearing on the answer.
 _HARMLESS = (
@@ -41,9 +49,7 @@ _HARMLESS = (
 # What cannot be honoured, to the values that ask for nothing.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "stream": (False,),
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
@@ -56,7 +62,12 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
 # What only the other endpoint reads, likewise.
 _MISPLACED: Mapping[str, Mapping[str, tuple[object, ...]]] = {
     CHAT: {"prompt": (), "echo": (False,)},
-    COMPLETIONS: {"messages": (), "top_logprobs": (0,)},
+    COMPLETIONS: {
+        **dict.fromkeys(("messages", *ROW_CHAT_OPTIONS), ()),
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "top_logprobs": (0,),
+    },
 }
 
 
@@ -72,7 +83,9 @@ def fill(row: InputRow, fields: Mapping[str, Any], command: CommandOptions) -> N
     _drop_unused(body, str(row.endpoint))
     settings = _take_seed(body) | _take_max_tokens(body) | _take_format(body)
     if row.endpoint == CHAT:
-        row.prompt = Conversation(_messages(body.pop("messages", None)), command.system)
+        messages = _messages(body.pop("messages", None))
+        options = command.chat_options.overridden(_take_chat_options(body))
+        row.prompt = Conversation(messages, command.system, options)
         settings |= _take_chat_logprobs(body, row.params.logprobs)
     else:
         row.prompt = _one_prompt(body.pop("prompt", None))
@@ -82,7 +95,9 @@ def fill(row: InputRow, fields: Mapping[str, Any], command: CommandOptions) -> N
     best_of = _take(body, "best_of", Integer(1))
     for name in body:
         if name not in _SETTINGS:
-            raise InputError(unknown_option(name[:80], [*_SETTINGS, "response_format"]))
+            raise InputError(
+                unknown_option(name[:80], [*_SETTINGS, *ROW_CHAT_OPTIONS, "response_format"])
+            )
 
     params = row.params.overridden(settings | body)
     if best_of and best_of > params.n:
@@ -168,6 +183,14 @@ def _take_format(body: dict[str, Any]) -> dict[str, Any]:
     return {"json_schema": {"type": "object"} if schema is None else schema}
 
 
+def _take_chat_options(body: dict[str, Any]) -> dict[str, Any]:
+    """Nothing makes a model call a tool. To keep it from one, it is shown none."""
+    options = {name: body.pop(name) for name in ROW_CHAT_OPTIONS if name in body}
+    if (choice := body.pop("tool_choice", "auto")) not in ("none", "auto"):
+        raise InputError('tool_choice is not supported, except as "none" or "auto"')
+    return options | {"tools": []} if choice == "none" else options
+
+
 def _take_chat_logprobs(body: dict[str, Any], default: int | None) -> dict[str, Any]:
     wanted = _take(body, "logprobs", Boolean())
     count = _take(body, "top_logprobs", _SETTINGS["logprobs"].kind)
@@ -185,7 +208,7 @@ def _messages(messages: object) -> list[dict[str, Any]]:
 
 
 def _message(given: object, place: str) -> dict[str, Any]:
-    """A chat template would drop what it does not know, such as a tool call, without a word."""
+    """A chat template would drop what it does not know, such as audio, without a word."""
     if not isinstance(given, dict):
         raise _wrong(place, "an object", given)
     message = {name: value for name, value in _set_fields(given).items() if value != []}
@@ -193,7 +216,7 @@ def _message(given: object, place: str) -> dict[str, Any]:
     if not isinstance(role, str) or role not in _ROLES:
         raise _wrong(f"the role of {place}", "one of " + ", ".join(_ROLES), role)
     for name in message:
-        if name not in ("role", "content", "name"):
+        if name not in _MESSAGE_FIELDS:
             raise InputError(f"{name[:80]} in {place} is not supported")
     for part in content if isinstance(content, list) else ():
         if isinstance(part, dict) and part.get("type") != "text":

@@ -10,12 +10,15 @@ from engine.batch.openai.requests import CHAT
 from engine.detokenizer import Vocabulary
 from engine.results import Result
 
+_FINISH_REASONS = {"stop": "stop", "length": "length", "repetition": "length"}
+
 
 def response(row: InputRow, result: Result, model: str, vocabulary: Vocabulary) -> dict[str, Any]:
     """`vocabulary` is the engine's: a token's bytes and an echoed prompt are not in a result."""
     source = json.dumps([row.id, result.seed, result.prompt_token_ids, result.error])
     name = hashlib.blake2b(source.encode(), digest_size=16).hexdigest()
-    if result.error is None:
+    # To OpenAI, an answer that was cut is no error: its finish_reason says so.
+    if all(output.finish_reason != "error" for output in result.outputs):
         status, body = 200, _completion(row, result, name, model, vocabulary)
     else:
         status, kind = (400, "invalid_request_error") if result.refused else (500, "server_error")
@@ -30,14 +33,13 @@ def response(row: InputRow, result: Result, model: str, vocabulary: Vocabulary) 
     }
 
 
-def outline(record: dict[str, Any]) -> tuple[RowId, bool, bool]:
-    """Its custom_id, whether it failed, and whether max_tokens cut a choice."""
+def outline(record: dict[str, Any]) -> tuple[RowId, bool, list[str], bool]:
+    """Its custom_id, whether it failed, how its choices ended, and whether they have tokens."""
     body = record["response"]["body"]
     if record["response"]["status_code"] != 200:
-        return record["custom_id"], True, False
-    tokens = body["usage"]["completion_tokens"]  # none if it only scored its prompt
-    is_cut = tokens > 0 and any(choice["finish_reason"] == "length" for choice in body["choices"])
-    return record["custom_id"], False, is_cut
+        return record["custom_id"], True, [], False
+    ends = [choice["finish_reason"] for choice in body["choices"]]
+    return record["custom_id"], False, ends, body["usage"]["completion_tokens"] > 0
 
 
 def _completion(
@@ -56,7 +58,7 @@ def _completion(
         "created": 0,
         "model": model,
         "choices": [
-            {"index": index, **choice, "finish_reason": output.finish_reason}
+            {"index": index, **choice, "finish_reason": _FINISH_REASONS[output.finish_reason]}
             for index, (choice, output) in enumerate(zip(choices, result.outputs, strict=True))
         ],
         "usage": {

@@ -1,7 +1,8 @@
 """What the readers give, and the limits that all of them keep."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 MAX_ROW = 2**24  # characters; a prompt of a million tokens has about a quarter of that
@@ -17,6 +18,7 @@ class Entry:
     fields: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
     is_cells: bool = False  # a table's cells, where text has to stand for every type
+    is_typed: bool = False  # from Arrow, where a nested value has the keys of all rows
     note: str | None = None  # a doubt about how it was read
 
 
@@ -24,3 +26,4 @@ class Reading(NamedTuple):
     entries: Iterator[Entry]
     header: Sequence[str] | None = None  # none where each row names its own fields
     note: str | None = None  # a choice of the reader's that the user should hear of
+    chosen: Mapping[str, Any] = MappingProxyType({})  # what input options meant, unset ones too

@@ -58,12 +58,15 @@ def start_reading(
     if chosen == "auto":
         chosen = _recognise(source, suffix, options, columns)
     if chosen == "jsonl":
-        return Reading(read_json_lines(source))
-    if chosen == "json":
-        return Reading(read_json_array(source))
-    if chosen == "text":
-        return Reading(read_text(source), ["prompt"])
-    return read_table(source, options, columns)
+        reading = Reading(read_json_lines(source))
+    elif chosen == "json":
+        reading = Reading(read_json_array(source))
+    elif chosen == "text":
+        reading = Reading(read_text(source), ["prompt"])
+    else:
+        reading = read_table(source, options, columns)
+    meant = {"input_format": chosen, "encoding": source.encoding.removesuffix("-sig")}
+    return reading._replace(chosen={**meant, **reading.chosen})
 
 
 def _recognise(source: Source, suffix: str, options: InputOptions, columns: Columns) -> str:

@@ -22,7 +22,9 @@ def read_parquet(file: IO[bytes], columns: Columns) -> Reading:
     with _damage_reported():
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         names = columns.distinct(table.schema_arrow.names)
-    return Reading(_entries(file, table, names), names)
+    return Reading(
+        _entries(file, table, names), names, chosen={"input_format": "parquet", "encoding": None}
+    )
 
 
 def _entries(file: IO[bytes], table: Any, names: list[str]) -> Iterator[Entry]:

@@ -79,12 +79,23 @@ def valid_lines(text: str, encoding: str, first_number: int = 1) -> str:
     return text
 
 
+def read_prompt(encoding: str | None) -> str:
+    """All of standard input, but for the line end with which `echo` or an editor closes it."""
+    with ExitStack() as stack:
+        name, file = open_input("-", stack)
+        with errors_named(name, encoding):
+            reader = decoded(*unzipped(file), encoding)
+            if len(text := reader.read(MAX_ROW + 1)) > MAX_ROW:
+                raise InputError(f"the prompt is too long: the limit is {MAX_ROW:,} characters")
+            return valid_lines(text, reader.encoding).removesuffix("\n")
+
+
 class Source:
     """Text whose first lines can be looked at before it is read. Every line end reads as \\n."""
 
     def __init__(self, start: bytes, content: io.BufferedReader, encoding: str | None) -> None:
         self._text = decoded(start, content, encoding)
-        self._encoding = self._text.encoding
+        self.encoding = self._text.encoding
         self.first_number = 1  # of the first line that is not blank
         line = self._text.readline(_PIECE).removeprefix("\ufeff")
         while line.isspace() and line.endswith("\n"):
@@ -127,13 +138,13 @@ class Source:
         """What is wrong with a row's text in any format."""
         if len(row) - row.endswith("\n") > MAX_ROW:
             return TOO_LONG
-        return not_valid(self._encoding) if not row.isascii() and _BAD_BYTE.search(row) else None
+        return not_valid(self.encoding) if not row.isascii() and _BAD_BYTE.search(row) else None
 
     def check_encoding(self, number: int, row: str) -> None:
         """For formats that have no encoding of their own. If the first row that goes beyond ASCII
         has a bad byte, the encoding is wrong; after a good one, only that row is damaged."""
         if not self._encoding_is_proven and not row.isascii():
-            valid_lines(row, self._encoding, number)
+            valid_lines(row, self.encoding, number)
             self._encoding_is_proven = True
 
 

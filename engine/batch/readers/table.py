@@ -4,6 +4,7 @@ import csv
 from collections import deque
 from collections.abc import Iterator
 from itertools import dropwhile, zip_longest
+from typing import NamedTuple
 
 from engine.batch.columns import Columns
 from engine.batch.readers.entry import MAX_ROW, TOO_LONG, Entry, Reading
@@ -27,7 +28,7 @@ def read_table(source: Source, options: InputOptions, columns: Columns) -> Readi
             )
         return Reading(iter(()))
     rows = _Splitter(source, header).rows()
-    _, cells, fault = next(rows)
+    _, cells, fault, _ = next(rows)
     if fault:
         raise InputError(f"line {header.number}: {fault}")
     names = columns.distinct([cell.strip() for cell in cells])
@@ -37,51 +38,79 @@ def read_table(source: Source, options: InputOptions, columns: Columns) -> Readi
             f"line {header.number} is read as the header, and the lines above it are skipped; "
             "--header-line names another"
         )
-    entries = _entries(rows, cells, names)
-    if header.dialect["delimiter"] == "\t" and len(cells) > 1:
-        entries = _noting_merged_rows(entries, len(cells))
-    return Reading(entries, [name for name in names if name], note)
+    mark = header.dialect["delimiter"]
+    chosen = {"input_format": "csv", "header_line": header.number}
+    chosen["delimiter"] = mark if len(cells) > 1 or options.delimiter else None
+    entries = _entries(rows, _Names(names), columns, mark)
+    return Reading(entries, [name for name in names if name], note, chosen)
 
 
-def _noting_merged_rows(entries: Iterator[Entry], width: int) -> Iterator[Entry]:
-    """Many programs write TSV with no quoting, where two quotes may enclose whole rows."""
-    for entry in entries:
-        lines = "\t".join(entry.fields.values()).split("\n")
-        if len(lines) > 1 and all(line.count("\t") == width - 1 for line in lines):
-            entry.note = (
-                f"{entry.place}: quotes make one row of {len(lines)} lines that each look like a "
-                "row; give --no-quoting if the quotes are text"
-            )
-            yield entry
-            yield from entries  # one note is enough
-            return
-        yield entry
+class _Row(NamedTuple):
+    number: int  # of its first line
+    cells: list[str]
+    fault: str | None
+    lines: list[str]
 
 
-def _entries(
-    rows: Iterator[tuple[int, list[str], str | None]], header: list[str], names: list[str]
-) -> Iterator[Entry]:
-    width = len(names)
-    while not names[width - 1]:  # a delimiter that ends the header makes no room for a cell
-        width -= 1
-    unnamed = [index for index in range(width) if not names[index]]
-    names = [name or f"column {index}" for index, name in enumerate(names[:width], 1)]
-    for number, cells, fault in rows:
-        place = f"line {number}"
+class _Names:
+    """Those of a header."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.width = len(names)
+        while not names[
+            self.width - 1
+        ]:  # a delimiter that ends the header makes no room for a cell
+            self.width -= 1
+        self._all = [name or f"column {at}" for at, name in enumerate(names[: self.width], 1)]
+        self._unnamed = [self._all[at] for at in range(self.width) if not names[at]]
+        self._named = [name for name in names if name]
+        self._folded = {name.casefold() for name in self._named}
+
+    def entry(self, place: str, cells: list[str]) -> Entry:
+        if any(map(str.strip, cells[self.width :])):
+            counts = f"the row has {len(cells)} cells, and the header {self.width}"
+            first = {
+                self._all[0]: cells[0]
+            }  # often the id, and the only cell that cannot have moved
+            return Entry(place, first, f"{counts}; quote a cell that holds the --delimiter")
+        fields = dict(zip_longest(self._all, cells[: self.width], fillvalue=""))
+        for name in self._unnamed:
+            if not fields.get(name):
+                fields.pop(name, None)
+        return Entry(place, fields, is_cells=True)
+
+    def are_repeated_by(self, cells: list[str], columns: Columns) -> bool:
+        """As where two files were joined. The second may have other columns, in any order."""
+        shared = self._folded.intersection(cell.strip().casefold() for cell in cells)
+        if len(shared) < min(2, len(self._folded)) or self.width == 1:
+            return False
+        has_no_other = len(shared) == sum(1 for cell in cells if cell.strip())
+        has_id = columns.has_id(cells) or not columns.has_id(self._named)
+        return columns.has_prompt(cells) and (has_no_other or (has_id and len(shared) > 1))
+
+
+def _entries(rows: Iterator[_Row], names: _Names, columns: Columns, mark: str) -> Iterator[Entry]:
+    has_noted = False  # one note is enough
+    for number, cells, fault, lines in rows:
         if fault:
-            yield Entry(place, error=fault)
-        elif not any(map(str.strip, cells)) or (width > 1 and cells == header):
-            continue  # a blank row, or the header again where two files were joined
-        elif any(map(str.strip, cells[width:])):
-            counts = f"the row has {len(cells)} cells, and the header {width}"
-            first = {names[0]: cells[0]}  # often the id, and the only cell that cannot have moved
-            yield Entry(place, first, f"{counts}; quote a cell that holds the --delimiter")
-        else:
-            fields = dict(zip_longest(names, cells[:width], fillvalue=""))
-            for index in unnamed:
-                if not fields.get(names[index]):
-                    fields.pop(names[index], None)
-            yield Entry(place, fields, is_cells=True)
+            yield Entry(f"line {number}", error=fault)
+        elif names.are_repeated_by(cells, columns):
+            names = _Names(columns.distinct([cell.strip() for cell in cells]))
+        elif any(map(str.strip, cells)):
+            entry = names.entry(f"line {number}", cells)
+            if len(lines) > 1 and not has_noted and _look_like_rows(lines, mark, len(cells)):
+                has_noted = True
+                entry.note = (
+                    f"line {number}: quotes make one row of the {len(lines)} lines from there to "
+                    f"line {number + len(lines) - 1}, which each look like a row; "
+                    "give --no-quoting if the quotes are text"
+                )
+            yield entry
+
+
+def _look_like_rows(lines: list[str], mark: str, width: int) -> bool:
+    """Many programs write a table with no quoting, where two quotes may enclose whole rows."""
+    return width > 1 and all(line.count(mark) == width - 1 for line in lines if line.strip())
 
 
 class _LineTooLongError(Exception):
@@ -99,7 +128,7 @@ class _Splitter:
         self._taken: list[str] = []  # the lines of the row at hand
         self._size = self._number = 0
 
-    def rows(self) -> Iterator[tuple[int, list[str], str | None]]:
+    def rows(self) -> Iterator[_Row]:
         reader = self._reader()
         swallowed_to = 0  # the last line that a stray quote took for its own
         while True:
@@ -107,7 +136,7 @@ class _Splitter:
             try:
                 cells = next(reader, None)
             except _LineTooLongError:
-                yield self._number, [], TOO_LONG
+                yield _Row(self._number, [], TOO_LONG, [])
                 continue
             except csv.Error:
                 fault = f"a quote is not closed where its cell ends; {_IF_TEXT}"
@@ -117,7 +146,7 @@ class _Splitter:
                 self._again.extendleft(reversed([*enumerate(self._taken, self._number)][1:]))
                 swallowed_to = max(swallowed_to, self._number + len(self._taken) - 1)
                 reader = self._reader()  # the old one may have seen the end
-                yield self._number, [], fault
+                yield _Row(self._number, [], fault, [])
                 continue
             if cells is None:
                 return
@@ -126,7 +155,7 @@ class _Splitter:
             problem = self._source.fault(text)
             if self._number <= swallowed_to and 0 < len(cells) < self._header.filled:
                 problem = "the row is short, and may be the rest of the broken cell above it"
-            yield self._number, cells, problem
+            yield _Row(self._number, cells, problem, self._taken)
 
     def _reader(self) -> Iterator[list[str]]:
         return csv.reader(iter(self._take, ""), **self._header.dialect)

@@ -13,7 +13,7 @@ from engine.errors import InputError
 def typed_entry(place: str, fields: Mapping[str, Any]) -> Entry:
     """A row of Arrow's, NumPy's or pandas' values, where NaN is a way to say "not set"."""
     try:
-        return Entry(place, plain(fields, keep_infinity=True))
+        return Entry(place, plain(fields, keep_infinity=True), is_typed=True)
     except InputError as error:
         return Entry(place, error=str(error))
 
@@ -35,6 +35,13 @@ def plain(value: Any, keep_infinity: bool = False, depth: int = 1) -> Any:
     if isinstance(value, Mapping):
         return {str(key): plain(item, keep_infinity, depth + 1) for key, item in value.items()}
     return [plain(item, keep_infinity, depth + 1) for item in value]
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives a nested object the keys of every row's, with null where it had none."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(without_nulls, value)] if isinstance(value, list) else value
 
 
 def _is_pair(value: object) -> bool:

@@ -30,6 +30,7 @@ class LeanNetwork:
         logits = _FAMILIES[skeleton.config.model_type].define(skeleton, weights, program)
         self._program = program.finish(logits)
         self.shapes, self.weight_bytes = program.shapes, weights.arena.used
+        self.unread, self.is_untied = weights.unread, weights.is_untied
 
     def __call__(self, layout: Layout, attention: Attention) -> Tensor:
         assert isinstance(attention, NativeAttention)

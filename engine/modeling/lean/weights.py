@@ -40,6 +40,8 @@ class Weights:
                 for key in file.keys():  # noqa: SIM118, it is not a dict
                     stored = _Stored(path, key, file.get_slice(key).get_shape())
                     self._stored[self._short(key)] = stored
+        self.unread = {stored.key for stored in self._stored.values()}
+        self.is_untied = False  # the config ties the head, and the weights do not
 
     def norm(self, module: Any) -> Norm:
         epsilon = module.eps if isinstance(module, torch.nn.LayerNorm) else module.variance_epsilon
@@ -90,6 +92,7 @@ class Weights:
             chunks = zip(*map(self._chunks, stored), strict=True)
             if len(stored) < 2 or all(torch.equal(a, b) for (_, a), (_, b) in chunks):
                 pair = [(stored or pair)[0]] * 2
+            self.is_untied = pair[0] is not pair[1]
         embedding = self.matrix(pair[0])
         is_shared = pair[0] is pair[1] and head_scales is None
         return embedding, embedding if is_shared else self.matrix(pair[1], scales=head_scales)
@@ -110,6 +113,7 @@ class Weights:
         stored = self._stored.get(self._short(name))
         if stored is None or stored.shape != list(getattr(module, parameter).shape):
             raise InputError(f"its weights have no {name} that fits its config.json")
+        self.unread.discard(stored.key)
         return stored
 
     def _short(self, name: str) -> str:

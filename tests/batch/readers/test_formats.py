@@ -299,6 +299,7 @@ def test_a_parquet_page_is_measured_before_it_is_unpacked(version, use_dictionar
     assert 500_000 < size < 500_500 < pq.ParquetFile(file).metadata.row_group(0).total_byte_size
 
 
+@pytest.mark.filterwarnings("ignore:.*did you mean")
 def test_no_damaged_byte_of_a_parquet_file_crashes_the_reader(read):
     whole = as_parquet(pa.Table.from_pylist(ROWS), store_schema=False)
     causes = []

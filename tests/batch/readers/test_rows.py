@@ -13,8 +13,8 @@ import pytest
 
 from engine import SamplingParams
 from engine.batch.row_maker import RowMaker, single_prompt
-from engine.chat import Conversation
 from engine.errors import InputError
+from engine.messages import Conversation
 from engine.options.command import CommandOptions
 from engine.options.input import InputOptions
 from engine.seeds import row_seed
@@ -74,17 +74,19 @@ def test_a_row_with_nothing_for_the_template_fails_alone(read):
 
 
 def test_a_column_in_the_template_is_not_a_setting(read):
-    (row,) = read("a.jsonl", lines({"choices": [1, 2], "n": 2}), template="Pick: {choices}")
+    (row,) = read(
+        "a.jsonl", lines({"choices": [1, 2], "n": 2}), template="Pick: {choices}", row_settings=True
+    )
     assert (row.prompt, row.params.choices, row.params.n) == ("Pick: [1, 2]", None, 2)
 
 
 def test_prompt_in_a_template_is_the_prompt_column_or_the_flag(read):
     options = {"template": "Q: {prompt}", "prompt_column": "body"}
     assert prompts(read("a.csv", "body\na\n", **options)) == ["Q: a"]
-    command = CommandOptions(prompt="{a}")
-    assert single_prompt(command, InputOptions(template="Q: {prompt}")) == "Q: {a}"
+    command = CommandOptions()
+    assert single_prompt("{a}", command, InputOptions(template="Q: {prompt}")) == "Q: {a}"
     with pytest.raises(InputError, match=r"only \{prompt\}"):
-        single_prompt(command, InputOptions(template="{body}"))
+        single_prompt("{a}", command, InputOptions(template="{body}"))
 
 
 def test_named_columns_take_the_place_of_the_usual_ones(read):
@@ -181,7 +183,9 @@ def test_json_lines_come_from_standard_input_as_they_are_written(monkeypatch):
 
 
 def test_typed_values_make_a_row_by_the_same_rules():
-    maker = RowMaker(CommandOptions(), InputOptions(template="{day}"), SamplingParams(seed=4))
+    maker = RowMaker(
+        CommandOptions(), InputOptions(template="{day}", row_settings=True), SamplingParams(seed=4)
+    )
     fields = {"id": math.nan, "day": datetime.date(2024, 1, 2), "top_p": Decimal("0.5")}
     fields |= {"n": np.int64(2), "temperature": np.float32("nan"), "x": np.array([1.0, np.inf])}
     row = maker.row(fields, "row 9", 8)
@@ -196,3 +200,54 @@ def test_reading_rows_imports_no_model_library_and_no_extra():
     script = "import sys, engine.batch.rows; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"torch", "transformers", "pyarrow"}.isdisjoint(modules)
+
+
+@pytest.mark.parametrize("how", [{"template": "{city}"}, {"prompt_column": "city"}])
+def test_columns_are_data_where_the_prompt_must_be_pointed_out(read, how):
+    table = "id,city,temperature,choices,system\n1,Rome,31,a or b,metric\n"
+    (row,) = read("a.csv", table, **how)
+    assert (row.prompt, row.params) == ("Rome", SamplingParams(seed=row_seed(0, "1")))
+    assert (
+        row.extra.items() >= {"temperature": "31", "choices": "a or b", "system": "metric"}.items()
+    )
+    (row,) = read("a.csv", table, row_settings=True, **how)
+    assert (row.params.temperature, row.prompt.system) == (31, "metric")
+
+
+def test_a_rows_system_makes_a_chat_and_wins_over_the_jobs(read):
+    asked = [{"role": "user", "content": "Hi"}]
+    rows = lines(
+        {"prompt": "Hi", "system": "A"}, {"messages": asked, "system": "B"}, {"prompt": "Hi"}
+    )
+    assert prompts(read("a.jsonl", rows)) == [
+        Conversation(asked, "A"),
+        Conversation(asked, "B"),
+        "Hi",
+    ]
+    assert [row.prompt.system for row in read("a.jsonl", rows, system="C")] == [*"ABC"]
+    plain = read("a.jsonl", rows, chat=False)[0]
+    assert (plain.prompt, plain.extra) == ("Hi", {"system": "A"})
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("max_new_tokens", "max_tokens"),
+        ("max_completion_tokens", "max_tokens"),
+        ("sampling_params", "fields of the row"),
+        ("temprature", "temperature"),
+        ("topP", "top_p"),
+        ("System Prompt", "system"),
+    ],
+)
+def test_a_misnamed_setting_gets_one_message_with_the_likely_option(read, name, meant):
+    content = lines({"prompt": "a", "team": 1}, *[{"prompt": "b", name: 5}] * 3)
+    with pytest.warns(RuntimeWarning, match=f"'{name}' .did you mean .*{meant}") as said:
+        assert read("a.jsonl", content)[1].extra == {name: 5}
+    assert len(said) == 1
+    read("a.jsonl", content, row_settings=False)  # with no warning, which would fail
+
+
+def test_ordinary_columns_get_no_message(read):
+    names = ["tool", "choice", "topic", "step", "speed", "tokens", "answer", "label", "source"]
+    assert len(read("a.jsonl", lines({"prompt": "a"} | dict.fromkeys(names, 1)))[0].extra) == 9

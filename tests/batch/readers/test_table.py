@@ -230,3 +230,31 @@ def test_messages_and_token_ids_are_json_in_a_cell(read):
     chat, ids, bad = read("a.csv", content)
     assert (chat.prompt.messages, ids.prompt) == ([{"role": "user", "content": "a"}], [5, 6])
     assert "messages must be a list" in bad.error
+
+
+def test_quotes_that_enclose_whole_rows_of_a_csv_get_the_same_warning(read):
+    content = 'id,prompt\n1,"Late parcel\n2,Charged twice\n\n3,A screen of 27"\n'
+    with pytest.warns(RuntimeWarning, match="line 2: .* to line 5, .* --no-quoting"):
+        assert len(read("a.csv", content)) == 1
+    assert len(read("a.csv", content, quoting=False)) == 3
+    assert len(read("a.csv", 'id,prompt\n1,"Dear all,\nit is late, again"\n')) == 1
+
+
+@pytest.mark.parametrize(
+    ("second", "extra"),
+    [
+        ("id,team,prompt\n2,y,b", {"team": "y"}),
+        ("\ufeffPrompt, ID\nb,2", {}),
+        ("note,id,prompt\nz,2,b", {"note": "z"}),
+    ],
+)
+def test_the_second_of_two_joined_exports_is_read_by_its_own_header(read, second, extra):
+    rows = read("a.csv", f"id,prompt,team\n1,a,x\n{second}\n")
+    assert [(row.id, row.prompt, row.extra) for row in rows] == [
+        ("1", "a", {"team": "x"}),
+        ("2", "b", extra),
+    ]
+
+
+def test_a_row_that_only_mentions_columns_is_no_header(read):
+    assert prompts(read("a.csv", "id,prompt,team\n1,prompt,team\n2,team,x\n")) == ["prompt", "team"]

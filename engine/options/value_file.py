@@ -1,19 +1,21 @@
-"""A flag or a config may name a schema's file. A row or a keyword never opens one."""
+"""A flag or a config may name the file of a schema, tools or a chat template.
+
+A row or a keyword never opens one.
+"""
 
 import json
 from typing import Any
 
 from engine.errors import InputError
 from engine.options.declare import Option
-from engine.options.schema import MAX_CHARACTERS, JsonSchema
+from engine.options.json_kinds import MAX_CHARACTERS, JsonObject
 
 _MAX_BYTES = 4 * MAX_CHARACTERS
 
 
 def or_its_file(option: Option, value: Any, files: list[str]) -> Any:
-    """The value, or the schema in the file that it names, which `files` then gains."""
-    names_file = isinstance(value, str) and not value.lstrip().startswith("{")
-    if not (isinstance(option.kind, JsonSchema) and names_file):
+    """The value, or that in the file that it names, which `files` then gains."""
+    if not (isinstance(value, str) and option.kind.names_file(value)):
         return value
     files.append(value)
     try:
@@ -21,8 +23,9 @@ def or_its_file(option: Option, value: Any, files: list[str]) -> Any:
             data = file.read(_MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
+        what = "JSON" if isinstance(option.kind, JsonObject) else "a Jinja template"
         raise InputError(
-            f"{option.name} is neither a JSON object nor a file that opens: {value[:200]}: {cause}"
+            f"{option.name} is neither {what} nor a file that opens: {value[:200]}: {cause}"
         ) from None
     if len(data) > _MAX_BYTES:
         raise InputError(f"{value}: {option.name} may hold {MAX_CHARACTERS:,} characters at most")

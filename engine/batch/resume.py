@@ -1,0 +1,162 @@
+"""Which settings a job stores, and whether a later run's may continue it."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from engine.batch.input_row import InputRow
+from engine.batch.rows import Rows
+from engine.batch.state import JobState, companions
+from engine.errors import InputError
+from engine.options.call import Call
+from engine.options.declare import by_name
+from engine.options.input import InputOptions
+from engine.options.sampling import MODEL_DEFAULTS, SamplingParams
+from engine.plan import LOSSY_DRAFT_TOKENS, Plan
+from engine.streams import is_stream
+
+_CHANGE_LOSSY_TEXT = ("verify", "draft", "draft_tokens", "draft_quantize", "candidate_window")
+_FOLLOW_THE_MOMENT = ("dtype", "chat_date", "row_settings")  # so the first run decides
+_CHANGED_SINCE_VERSION_1 = (*MODEL_DEFAULTS, "max_tokens")
+_UNSET = "auto"  # how the state writes a max_tokens that was not given
+
+
+def resumed(call: Call) -> Call:
+    """The call, with what it leaves to a default as the job in its output has that."""
+    output, earlier = Path(call.command.output), None
+    if not (call.job.overwrite or is_stream(call.command.output)):
+        with suppress(OSError, InputError):  # these are reported once the results are locked
+            earlier = (
+                JobState.read(companions(output.resolve())[0]) if output.stat().st_size else None
+            )
+    if earlier is None:
+        return call
+    names = {*_FOLLOW_THE_MOMENT, *(_CHANGED_SINCE_VERSION_1 if earlier.first_version == 1 else ())}
+    declared = by_name(Call.groups().values())
+    values = {name: value for group in call for name, value in vars(group).items()}
+    for name in names & earlier.settings.keys():
+        is_sampling = name in _CHANGED_SINCE_VERSION_1
+        if (
+            not call.sampling.is_set(name)
+            if is_sampling
+            else values[name] == declared[name].default
+        ):
+            values[name] = earlier.settings[name]
+    return Call.pick(values)
+
+
+class Settings:
+    """Those of this run: all that may change a record, but for rounding."""
+
+    def __init__(self, call: Call, plan: Plan, rows: Rows) -> None:
+        self._call, self._plan, self._rows = call, plan, rows
+
+    def stored(self, device_type: str) -> dict[str, Any]:
+        """With what each default means for this model, on this day and on this kind of device."""
+        (command, options, job, engine, sampling), target = self._call, self._plan.target
+        settings = asdict(sampling) | sampling.taken_from(target.sampling_defaults)
+        settings |= asdict(options) | asdict(command.chat_options)
+        del settings["limit"]
+        settings |= {n: getattr(engine, n) if engine.is_lossy else None for n in _CHANGE_LOSSY_TEXT}
+        return settings | {
+            "max_tokens": sampling.max_tokens if sampling.is_set("max_tokens") else _UNSET,
+            "seed": sampling.seed or 0,
+            "row_settings": options.reads_settings,
+            "chat": command.wants_chat,
+            "system": command.system,
+            "chat_date": str(self._plan.date),
+            "tokenizer": target.tokenizer_revision(),
+            "dtype": target.auto_dtype(device_type) if engine.dtype == "auto" else engine.dtype,
+            "quantize": engine.quantize,
+            "max_model_len": engine.max_model_len,
+            "shard": job.shard,
+        }
+
+    def differences(self, state: JobState, earlier: JobState) -> list[str]:
+        """Why this job cannot continue the earlier one. `has_more_room` judges max_tokens."""
+        if state.input_sha256 is None or earlier.input_sha256 is None:
+            return ["a job on standard input or a pipe cannot resume"]
+        found = []
+        if state.input_sha256 != earlier.input_sha256:
+            found.append("the input has changed")
+        if state.model_revision != earlier.model_revision:
+            found.append(
+                f"model was {earlier.model} at revision {earlier.model_revision}, "
+                f"and is now {state.model} at {state.model_revision}"
+            )
+        if state.limit is not None and (earlier.limit is None or state.limit < earlier.limit):
+            found.append(_change("limit", earlier.limit, state.limit) + ", but it may only grow")
+        was = {"chat_date": state.settings["chat_date"], "special_tokens_in_messages": False}
+        was |= earlier.settings
+        # As text, since the order of a schema's properties shapes the answers.
+        changed = [
+            name
+            for name, now in state.settings.items()
+            if name != "max_tokens"
+            and json.dumps(self._meaning(name, now))
+            != json.dumps(self._meaning(name, was.get(name)))
+        ]
+        alike = self._read_alike(was) if {*changed} & self._rows.meant.keys() else ()
+        return found + [
+            _change(n, was.get(n), state.settings[n]) for n in changed if n not in alike
+        ]
+
+    def has_more_room(self, row: InputRow, earlier: JobState) -> bool:
+        """Whether its text may now be longer than its record's. It raises if it must be shorter."""
+        own, job = row.params, self._call.sampling
+        limits = {(each.max_tokens, each.is_set("max_tokens")) for each in (own, job)}
+        if row.error or len(limits) > 1:  # the row sets its own
+            return False
+        was = earlier.settings.get("max_tokens")
+        if was == (job.max_tokens if job.is_set("max_tokens") else _UNSET):
+            return earlier.redoes_cut_rows
+        given = SamplingParams().max_tokens if was == _UNSET else was
+        old, new = (each.token_limit(row.is_chat) for each in (replace(own, max_tokens=given), own))
+        if new is not None and (old is None or new < old):
+            before = "unlimited" if old is None else old
+            raise InputError(f"max_tokens was {before}, and is now {new}, but it may only grow")
+        return old != new or earlier.redoes_cut_rows
+
+    def _meaning(self, name: str, value: Any) -> Any:
+        """The same for a default, and for that default spelled out."""
+        target, sampling = self._plan.target, self._call.sampling
+        defaults = {
+            "top_k": (-1, 0),
+            "stop_loops": (None, not sampling.is_set("max_tokens") or sampling.max_tokens is None),
+            "dtype": ("auto", target.auto_dtype(self._plan.device.type)),
+            "max_model_len": (None, target.own_context),
+            "draft_tokens": ("auto", LOSSY_DRAFT_TOKENS),
+            "draft_quantize": ("auto", "int8" if target.can_quantize else "none"),
+            "add_generation_prompt": (None, not self._call.command.continue_final_message),
+            "continue_final_message": (None, False),
+            "chat_template_kwargs": (None, "{}"),
+            "tools": (None, "[]"),
+        }
+        default, meant = defaults.get(name, (value, value))
+        return meant if value == default else value
+
+    def _read_alike(self, was: dict[str, Any]) -> set[str]:
+        """The input options that come to the same, such as --encoding utf-8 and no encoding."""
+        call, meant = self._call, self._rows.meant
+        with suppress(InputError):
+            options = InputOptions.pick(was | {"limit": call.input.limit})
+            with Rows(call.command, options, call.sampling) as rows:
+                alike = {name for name, value in rows.meant.items() if value == meant[name]}
+                return alike - {"row_settings"}
+        return set()
+
+
+def _change(name: str, was: object, now: object) -> str:
+    """Long values are shown from just before their first difference."""
+    texts = [
+        "unset" if each is None else json.dumps(each, ensure_ascii=False) for each in (was, now)
+    ]
+    start = max(0, len(os.path.commonprefix(texts)) - 30)  # noqa: RUF071 (these are not paths)
+    old, new = (
+        "..." * bool(start) + text[start : start + 70] + "..." * (len(text) > start + 70)
+        for text in texts
+    )
+    return f"{name} was {old}, and is now {new}"

@@ -1,0 +1,101 @@
+"""Models by name, from a hub of our own on the loopback."""
+
+import hashlib
+import json
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from engine import SamplingParams
+from tests import tiny
+
+COMMIT = "1" * 40
+SEEDED = SamplingParams(seed=1, max_tokens=9)
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Every name has the server's folder."""
+
+    def do_GET(self):
+        folder, path = self.server.folder, self.path.partition("?")[0]
+        files = {each.name: each.read_bytes() for each in folder.iterdir()}
+        tags = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+        status, headers, name = 200, {"X-Repo-Commit": COMMIT}, path.rpartition("/")[2]
+        if "private" in path or ("gated" in path and "/resolve/" in path):
+            status, body = 401, b"{}"
+            headers = {"X-Error-Code": "GatedRepo" if "gated" in path else "RepoNotFound"}
+        elif "/resolve/" in path:
+            body, headers["ETag"] = files[name], tags[name]
+        elif "/tree/" in path:
+            entries = [
+                {"type": "file", "path": n, "size": len(files[n]), "oid": tags[n]} for n in files
+            ]
+            body = json.dumps(entries).encode()
+        else:
+            siblings = [{"rfilename": name} for name in files]
+            body = json.dumps({"id": "a/b", "sha": COMMIT, "siblings": siblings}).encode()
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(folder, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder = folder
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        where = {
+            "endpoint": f"http://127.0.0.1:{server.server_port}",
+            "cache_dir": tmp_path / "cache",
+        }
+        ours = partial(snapshot_download, token=False, **where)
+        monkeypatch.setattr("engine.modeling.files.snapshot_download", ours)
+        yield
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("a/gated", "it is gated"), ("a/private", "if it is private")]
+)
+def test_a_model_that_needs_a_login_says_how(name, cause):
+    with pytest.raises(ValueError, match=f"{cause}.*hf auth login"):
+        tiny.load(name)
+
+
+def test_a_single_file_wins_over_a_stale_index(folder, plain):
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert tiny.load("a/b").generate("Hi", SEEDED) == plain.generate("Hi", SEEDED)
+
+
+def test_shards_load(folder, plain):
+    (folder / "model.safetensors").unlink()
+    tiny.model().save_pretrained(folder, max_shard_size="40KB")
+    assert tiny.load("a/b").generate("Hi", SEEDED) == plain.generate("Hi", SEEDED)
+
+
+def test_an_adapter_is_refused(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="it is an adapter"):
+        tiny.load("a/b")
+
+
+def test_a_tokenizer_gets_the_repairs_that_transformers_makes_by_name(folder, plain, monkeypatch):
+    # Later releases also look into the file, which would hide a name that was lost.
+    sniff = "transformers.TokenizersBackend._tokenizer_json_has_byte_level"
+    monkeypatch.setattr(sniff, lambda *_, **__: False, raising=False)
+    tiny.edit_config(
+        folder, "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", unk_token=None
+    )
+    llm = tiny.load("deepseek-ai/DeepSeek-R1-Distill-Llama-8B")
+    assert llm.generate("a b c", SEEDED) == plain.generate("a b c", SEEDED)
