@@ -14,7 +14,11 @@ from engine.sampling import SamplingBatch, sample
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md"))),
+]
 
 # The command is served by this process, which has torch loaded. Scripts that install, test or time
 # have tests of their own, so here they need only exist.

@@ -140,6 +140,8 @@ def test_the_command_says_what_was_cut(capfd, parrot, tmp_path):
     done = run(capfd, *cut, "--input", source)
     assert (done.status, "cut by max_tokens" in done.records[0]["error"]) == (3, True)
     assert "0 cut by max_tokens, 1 cut in a loop" in run(capfd, *call, "--input", source).err
+    short = ["--input", source, "--max-model-len", 50]
+    assert "0 cut by max_tokens, 1 cut by the context" in run(capfd, *call, *short).err
 
     source.write_text(json.dumps({"custom_id": "a", "body": {"messages": HI}}))
     for flags, tokens in [(cut, 10), (call, 272)]:

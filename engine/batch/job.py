@@ -102,7 +102,9 @@ class Job:
     def _open_results(self, stack: ExitStack) -> Stream | Resumable:
         output = self._call.command.output
         if is_stream(output):
-            return Stream(stack.enter_context(open_stream(output)), self._own_rows)
+            return Stream(
+                stack.enter_context(open_stream(output)), self._own_rows, self._plan.context
+            )
         if Path(output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
             warn(f"{output} gets plain JSON Lines, whatever its name says")
         call, settings = self._call, self._settings.stored(self._plan.device.type)

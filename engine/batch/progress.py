@@ -4,9 +4,10 @@ import math
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
@@ -21,23 +22,26 @@ LOG_SECONDS = 30  # between the bars in a log, where each one stays
 class Tally:
     """Of all the results, those of earlier runs too."""
 
+    context: int
     rows: int = 0
     failed: int = 0
-    cut: int = 0  # by max_tokens or the context
-    looped: int = 0
+    cut: Counter[str] = field(default_factory=lambda: Counter({"by max_tokens": 0}))
 
     def add(self, found: Outline) -> None:
         self.rows += 1
         self.failed += found.failed
-        self.cut += found.has_tokens and "length" in found.finish_reasons
-        self.looped += "repetition" in found.finish_reasons
+        # A row that only scores its prompt has no text to cut.
+        if found.output_tokens and (limit := found.is_cut_by(self.context)):
+            self.cut[f"by {limit}"] += 1
+        if "repetition" in found.finish_reasons:
+            self.cut["in a loop"] += 1
 
     def add_line(self, line: bytes) -> None:
         self.add(outline(line))
 
     def __str__(self) -> str:
-        counts = f"{counted(self.rows, 'row')}, {self.failed} failed, {self.cut} cut by max_tokens"
-        return counts + f", {self.looped} cut in a loop" * bool(self.looped)
+        cut = (f"{count} cut {how}" for how, count in self.cut.items())
+        return ", ".join([counted(self.rows, "row"), f"{self.failed} failed", *cut])
 
 
 def with_bar(

@@ -21,7 +21,14 @@ class Outline(NamedTuple):
     id: RowId
     failed: bool
     finish_reasons: list[str]
-    has_tokens: bool  # a row that only scores its prompt has no text to cut
+    prompt_tokens: int
+    output_tokens: int  # of its longest sample; OpenAI's shape gives only their mean
+
+    def is_cut_by(self, context: int) -> str | None:
+        """The limit that one of its samples reached, if any did."""
+        if "length" not in self.finish_reasons:
+            return None
+        return "the context" if self.prompt_tokens + self.output_tokens >= context else "max_tokens"
 
 
 def record_line(row: InputRow, result: Result, model: str, vocabulary: Vocabulary) -> bytes:
@@ -37,8 +44,10 @@ def outline(line: bytes) -> Outline:
     if "custom_id" in record:
         return Outline(*responses.outline(record))
     ends = [output["finish_reason"] for output in record["outputs"]]
-    has_tokens = any(output["token_ids"] for output in record["outputs"])
-    return Outline(record["id"], record["error"] is not None, ends, has_tokens)
+    longest = max(len(output["token_ids"]) for output in record["outputs"])
+    return Outline(
+        record["id"], record["error"] is not None, ends, record["prompt_tokens"], longest
+    )
 
 
 def _record(row: InputRow, result: Result) -> dict[str, Any]:

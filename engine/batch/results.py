@@ -21,9 +21,9 @@ RowSource = Callable[[], Iterator[InputRow]]
 class Stream:
     """`todo` are the rows to run, `kept` counts the others, and `write` takes todo's records."""
 
-    def __init__(self, out: BinaryIO, rows: RowSource) -> None:
+    def __init__(self, out: BinaryIO, rows: RowSource, context: int) -> None:
         self._out = out
-        self.todo, self.kept, self.tally = rows(), 0, Tally()
+        self.todo, self.kept, self.tally = rows(), 0, Tally(context)
 
     def write(self, lines: Iterable[bytes]) -> None:
         for line in lines:
@@ -56,7 +56,7 @@ class Resumable:
         files.callback(self._remove_if_unused)
         self._retry: RecordFile | None = None
         self._outdated: set[int] = set()  # indices of the records to replace
-        self.todo, self.kept, self.tally = rows(), 0, Tally()
+        self.todo, self.kept, self.tally = rows(), 0, Tally(settings.context)
         self._is_fresh = job.overwrite or self._file.is_empty
         self._is_retry_stale = self._is_fresh  # one that was left over has other settings
         try:
@@ -105,7 +105,8 @@ class Resumable:
         )
         for index, (row, found) in enumerate(self._file.check(self.todo)):
             self.tally.add(found)
-            if self._settings.has_more_room(row, earlier) and "length" in found.finish_reasons:
+            limit = found.is_cut_by(self.tally.context)
+            if self._settings.has_more_room(row, earlier) and limit == "max_tokens":
                 self.state = replace(self.state, redoes_cut_rows=True)
                 self._outdated.add(index)
             elif retries and found.failed:
@@ -117,7 +118,7 @@ class Resumable:
     def _prepare_retry(self, rows: RowSource) -> None:
         """Records keep their order, so all are written again, to a file that itself resumes."""
         self._retry = self._open(self._retry_path)
-        self.tally, rest = Tally(), rows()
+        self.tally, rest = Tally(self.tally.context), rows()
         for _, found in () if self._is_retry_stale else self._retry.check(rest):
             self.tally.add(found)
         copied = self.tally.rows

@@ -53,6 +53,7 @@ class Settings:
 
     def __init__(self, call: Call, plan: Plan, rows: Rows) -> None:
         self._call, self._plan, self._rows = call, plan, rows
+        self.context = plan.context
 
     def stored(self, device_type: str) -> dict[str, Any]:
         """With what each default means for this model, on this day and on this kind of device."""

@@ -14,7 +14,7 @@ from engine.errors import InputError, warn
 from engine.sampling import SamplingBatch, SamplingParams, Status, sample
 from engine.sampling.gate import CAUSES, first_illegal, passes
 from engine.sampling.generate_call import GenerateCall
-from engine.seeds import random_seed, sample_key
+from engine.seeds import sample_key
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release, and by kind of model
 
@@ -83,7 +83,8 @@ def _steps(
     vocab_size = _vocab_size(model)
     prompts = _prompts(input_ids, model_kwargs.get("attention_mask"), vocab_size)
     end_ids, pad_id = _special_ids(generation_config, vocab_size)
-    seed = random_seed() if params.seed is None else params.seed
+    # As for Transformers' own loop, torch.manual_seed makes a call with no seed repeatable.
+    seed = int(torch.randint(2**53, ())) if params.seed is None else params.seed
     keyed = [replace(params, seed=sample_key(seed, ids, row)) for row, ids in enumerate(prompts)]
     batch = SamplingBatch(keyed, prompts, end_token_ids=end_ids, device=input_ids.device)
     rows = _Rows(input_ids, batch, stopping_criteria, {*params.stop_token_ids}, pad_id)

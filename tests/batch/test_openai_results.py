@@ -140,7 +140,7 @@ def test_a_line_reads_back_as_its_id_failure_and_cut(job):
         completion("scored", max_tokens=0),
         chat("failed", stream=True),
     ]
-    assert [outline(record) for record in job(rows).records] == [
+    assert [(*outline(each)[:3], outline(each)[4] > 0) for each in job(rows).records] == [
         ("cut", False, ["length"] * 2, True),
         ("ended", False, ["stop"], True),
         ("scored", False, ["length"], False),

@@ -390,3 +390,11 @@ def test_an_encoder_decoder_is_refused():
 def test_a_list_of_params_is_refused():
     with pytest.raises(ValueError, match="one SamplingParams, not a list"):
         sampler([SamplingParams()])
+
+
+def test_with_no_seed_torchs_own_repeats_a_call(llama):
+    texts = []
+    for _ in range(2):
+        torch.manual_seed(3)
+        texts.append(generate(llama, SamplingParams(temperature=5)))
+    assert texts[0] == texts[1]

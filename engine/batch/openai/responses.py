@@ -33,13 +33,14 @@ def response(row: InputRow, result: Result, model: str, vocabulary: Vocabulary) 
     }
 
 
-def outline(record: dict[str, Any]) -> tuple[RowId, bool, list[str], bool]:
-    """Its custom_id, whether it failed, how its choices ended, and whether they have tokens."""
+def outline(record: dict[str, Any]) -> tuple[RowId, bool, list[str], int, int]:
+    """Its custom_id, whether it failed, how its choices ended, and its counts of tokens."""
     body = record["response"]["body"]
     if record["response"]["status_code"] != 200:
-        return record["custom_id"], True, [], False
+        return record["custom_id"], True, [], 0, 0
     ends = [choice["finish_reason"] for choice in body["choices"]]
-    return record["custom_id"], False, ends, body["usage"]["completion_tokens"] > 0
+    read, written = body["usage"]["prompt_tokens"], body["usage"]["completion_tokens"]
+    return record["custom_id"], False, ends, read, written // len(ends)
 
 
 def _completion(
