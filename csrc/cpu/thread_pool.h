@@ -79,9 +79,9 @@ class ThreadPool {
 
  private:
   // A caller that sleeps frees its core for a helper that was preempted inside a task.
-  static constexpr std::chrono::microseconds kCallerSpin{50};
+  static constexpr std::chrono::microseconds kCallerSpin{200};
   // Longer than the Python between two passes.
-  static constexpr std::chrono::microseconds kHelperSpin{500};
+  static constexpr std::chrono::microseconds kHelperSpin{3000};
   static constexpr int kMostThreads = 1024;
   static constexpr size_t kStackBytes = 1 << 20;
 

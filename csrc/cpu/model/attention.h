@@ -24,11 +24,12 @@ class Attention {
 
   // Of a tile of queries, which are numbered by token and then by head within their group.
   struct Start {
-    int64_t feed, first;
+    int64_t feed, head, first;
   };
 
   static int64_t most_tiles(const Step& step, const Pass& pass) {
-    return pass.tokens * (step.in.width / step.keys.width) / kMostQueries + pass.feeds;
+    const int64_t group = step.in.width / step.keys.width, heads = step.keys.width / step.size;
+    return heads * (pass.tokens * group / kMostQueries + pass.feeds);
   }
 
   Attention(const Step& step, const Pass& pass, float* scratch, int64_t scratch_floats,
@@ -48,16 +49,18 @@ class Attention {
     int64_t tiles = 0;
     for (int64_t feed = 0; feed < pass_.feeds; ++feed) {
       const int64_t end = pass_.firsts[feed + 1] * group_;
-      for (int64_t first = pass_.firsts[feed] * group_; first < end; first += kMostQueries) {
-        starts_[tiles++] = {feed, first};
+      for (int64_t head = 0; head < heads_; ++head) {
+        for (int64_t first = pass_.firsts[feed] * group_; first < end; first += kMostQueries) {
+          starts_[tiles++] = {feed, head, first};
+        }
       }
     }
-    pool.run(heads_ * tiles, [&](int64_t task, int thread) {
-      const Start start = starts_[task % tiles];
+    pool.run(tiles, [&](int64_t tile, int thread) {
+      const Start start = starts_[tile];
       float* const scores = scores_ + thread * kMostQueries * scores_each_;
       with_constant<kMostQueries>(
           pass_.firsts[start.feed + 1] * group_ - start.first,
-          [&](auto count) { attend<count()>(start.feed, task / tiles, start.first, scores); });
+          [&](auto count) { attend<count()>(start.feed, start.head, start.first, scores); });
     });
   }
 
