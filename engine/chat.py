@@ -2,34 +2,47 @@
 
 import datetime
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 from engine.chat_template import ChatTemplate
 from engine.errors import InputError, warn
 from engine.messages import Conversation, Message, checked_messages, map_texts
 from engine.options.chat import ChatOptions
 from engine.token_guard import TokenGuard
+from engine.turn_end import TurnEnd, find_turn_end
+
+
+class _Prepared(NamedTuple):
+    template: ChatTemplate
+    guard: TokenGuard
+    turn_end: TurnEnd | None
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Any, date: datetime.date) -> None:
-        self._tokenizer, self._date = tokenizer, date
+    def __init__(self, tokenizer: Any, date: datetime.date, end_token_ids: Collection[int]) -> None:
+        self._tokenizer, self._date, self._end_token_ids = tokenizer, date, end_token_ids
         self.said: set[str] = set()  # warnings that are not given again
         self._guards = functools.lru_cache(4)(functools.partial(TokenGuard, tokenizer))
-        self._prepared: dict[ChatOptions, tuple[ChatTemplate, TokenGuard]] = {}
+        self._prepared: dict[ChatOptions, _Prepared] = {}  # the last alone
 
     def template(self, options: ChatOptions) -> ChatTemplate:
-        return self._prepare(options)[0]
+        return self._prepare(options).template
+
+    def turn_end(self, options: ChatOptions) -> TurnEnd | None:
+        return self._prepare(options).turn_end
 
     def encode(self, conversation: Conversation, check: Callable[[str], None]) -> list[int]:
         """Up to where the reply starts. `check` sees the text before it is tokenized."""
         options = conversation.options
-        template, guard = self._prepare(options)
+        template, guard, _ = self._prepare(options)
         try:
             messages = checked_messages(conversation)
         except RecursionError:
             raise InputError("the messages are nested too deeply") from None
+        for message in messages:
+            if message["role"] == "developer" and not template.reads("developer"):
+                message["role"] = "system"  # OpenAI's newer name for it
         self._say(_doubts(template, messages, options))
         continues, opens = bool(options.continue_final_message), options.add_generation_prompt
 
@@ -44,14 +57,18 @@ class ChatEncoder:
 
         return guard.encode(render, check)
 
-    def _prepare(self, options: ChatOptions) -> tuple[ChatTemplate, TokenGuard]:
+    def _prepare(self, options: ChatOptions) -> _Prepared:
         if options not in self._prepared:
             template = ChatTemplate(self._tokenizer, options, self._date)
-            added = self._tokenizer.added_tokens_decoder.values()
-            guarded = template.turn_markers([token.content for token in added])
+            added = self._tokenizer.added_tokens_decoder
+            guarded = template.turn_markers([token.content for token in added.values()])
+            guarded |= {added[end].content for end in self._end_token_ids if end in added}
             if not options.special_tokens_in_messages:
-                guarded |= {token.content for token in added if token.special}
-            self._prepared = {options: (template, self._guards(frozenset(guarded)))}
+                guarded |= {token.content for token in added.values() if token.special}
+            guard = self._guards(frozenset(guarded), template.text)
+            markers = {number for number, token in added.items() if token.content in guarded}
+            turn_end = find_turn_end(self._tokenizer, template, markers, self._end_token_ids)
+            self._prepared = {options: _Prepared(template, guard, turn_end)}
         return self._prepared[options]
 
     def _say(self, messages: Iterable[str]) -> None:
@@ -68,6 +85,11 @@ def _doubts(template: ChatTemplate, messages: list[Message], options: ChatOption
         f"the chat template does not read {name:.80}, so the model does not see it"
         for name in given
         if not template.reads(name)
+    ]
+    doubts += [
+        f"the chat template drops messages of the role {role!r:.80}, so the model does not see them"
+        for role in dict.fromkeys(each["role"] for each in messages)
+        if not template.shows(role)
     ]
     is_unsaid = options.continue_final_message is None and options.add_generation_prompt is None
     if is_unsaid and messages[-1]["role"] == "assistant":

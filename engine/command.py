@@ -27,8 +27,8 @@ def run(call: Call) -> int:
 
 
 def _run_job(call: Call) -> bool:
-    call = resumed(call)
-    with Rows(call.command, call.input, call.sampling) as rows:
+    call, data_columns = resumed(call)
+    with Rows(call.command, call.input, call.sampling, data_columns) as rows:
         if rows.settings:
             names = ", ".join(rows.settings)
             say(f"read as settings: {names} (--no-row-settings turns that off)")

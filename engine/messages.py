@@ -56,6 +56,14 @@ def with_parsed_arguments(message: Message) -> Message:
     return message | {"tool_calls": [*map(parsed, calls)]} if isinstance(calls, list) else message
 
 
+def called_names(messages: list[Message]) -> set[str]:
+    names = set()
+    for message in messages:
+        with suppress(LookupError, TypeError, AttributeError):
+            names |= {str(x.get("function", x)["name"]) for x in message.get("tool_calls", ())}
+    return names
+
+
 def map_texts(change: Callable[[str], str], value: Any) -> Any:
     """A copy with each text in it changed, keys too."""
     if isinstance(value, dict):
@@ -78,20 +86,30 @@ def _plain(value: Any) -> Any:
 def _message(given: object, number: int) -> Message:
     # A table gives each message the keys of all, and templates test whether a key is there.
     fields = given.items() if isinstance(given, dict) else ()
-    message = {key: value for key, value in fields if value == value and value not in (None, [])}
+    message = {key: value for key, value in fields if not _is_absent(value)}
     if "role" not in message and isinstance(speaker := message.pop("from", None), str):
         message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
         message.setdefault("content", message.pop("value", None))
+    if message.get("role") == "function_call":  # ShareGPT has the call as JSON, for its text
+        with suppress(TypeError, ValueError):
+            call = {"type": "function", "function": dict(json.loads(message.get("content", "")))}
+            message = {"role": "assistant", "tool_calls": [call]}
     if not isinstance(message.get("role"), str):
         raise InputError(f"message {number} must have a role and a content")
     content = message.get("content")
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "".join(part["text"] for part in content)
-    elif message["role"] == "tool" and isinstance(content, dict | list | int | float):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    if not (isinstance(content, str) or (content is None and "tool_calls" in message)):
+    is_result = message["role"] == "tool" and isinstance(content, dict | list | int | float)
+    if not (isinstance(content, str) or is_result or (content is None and "tool_calls" in message)):
         raise InputError(f"the content of message {number} must be text, or a list of text parts")
     return message | {"content": content}
+
+
+def _is_absent(value: object) -> bool:
+    try:
+        return bool(value != value or value in (None, []))
+    except TypeError:  # pandas' NA is neither equal nor unequal
+        return True
 
 
 def _is_text_part(part: object) -> bool:

@@ -55,7 +55,11 @@ class Plan:
             self.checkpoints.insert(0, self.draft)  # the smaller fails sooner
         self.date = datetime.date.fromisoformat(options.chat_date or str(datetime.date.today()))
         self.encoder = PromptEncoder(
-            self.target.tokenizer, self.target.bos_token_id, self.context, self.date
+            self.target.tokenizer,
+            self.target.bos_token_id,
+            self.context,
+            self.date,
+            self.target.end_token_ids,
         )
         self._grammars = Grammars(self.target.tokenizer, self.target.vocab_size)
         # A GPU's cache takes its memory at once, and a size that was asked for is there to use.

@@ -26,11 +26,12 @@ class PromptEncoder:
         bos_token_id: int | None,
         context: int,
         date: datetime.date | None = None,
+        end_token_ids: Sequence[int] = (),
     ) -> None:
         self._tokenizer = tokenizer
         self._bos_token_id = bos_token_id
         self._context = context
-        self._chat = ChatEncoder(tokenizer, date or datetime.date.today())
+        self._chat = ChatEncoder(tokenizer, date or datetime.date.today(), end_token_ids)
 
     @property
     def chat(self) -> ChatEncoder:

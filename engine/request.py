@@ -16,6 +16,7 @@ from engine.seeds import random_seed, sample_keys
 from engine.sequence import Sequence
 from engine.structured.constraint import Constraint
 from engine.structured.grammars import Grammars
+from engine.turn_end import TurnEnd
 
 
 @dataclass
@@ -88,8 +89,11 @@ class RequestBuilder:
 
         stop_loops = max_tokens is None if params.stop_loops is None else params.stop_loops
         changes = {"stop_loops": stop_loops, **params.taken_from(self.model_defaults)}
-        keys = sample_keys(request.seed, ids)
-        request.sequences = self._sequences(ids, params, changes, keys, request.limit, unscored)
+        turn_end = None
+        if isinstance(prompt, Conversation) and not (params.ignore_eos or params.form):
+            turn_end = self.encoder.chat.turn_end(prompt.options)
+        keys, limit = sample_keys(request.seed, ids), request.limit
+        request.sequences = self._sequences(ids, params, changes, keys, limit, turn_end, unscored)
         request.unfinished = params.n
         return request
 
@@ -132,6 +136,7 @@ class RequestBuilder:
         changes: Mapping[str, object],
         keys: Iterator[int],
         limit: Limit,
+        turn_end: TurnEnd | None,
         unscored: int,
     ) -> Iterator[Sequence]:
         stop_ids = self._stop_ids(params)
@@ -143,7 +148,7 @@ class RequestBuilder:
             own = params.overridden(shared | {"seed": next(keys), "prompt_logprobs": scored})
             text = Detokenizer(self.vocabulary, before, params.skip_special_tokens)
             constraint = Constraint(grammar) if grammar else None
-            sequence = Sequence(prompt_ids, own, stop_ids, text, constraint, limit, index)
+            sequence = Sequence(prompt_ids, own, stop_ids, text, constraint, limit, index, turn_end)
             sequence.prompt_logprobs *= unscored
             yield sequence
 

@@ -9,6 +9,7 @@ from engine.options.sampling import SamplingParams
 from engine.results import Logprobs, Output
 from engine.stops import find_stop, is_loop, safe_length
 from engine.structured.constraint import Constraint
+from engine.turn_end import TurnEnd
 
 
 @dataclass(eq=False)
@@ -20,6 +21,7 @@ class Sequence:
     constraint: Constraint | None = None  # dropped at the end, with its matcher's memory
     limit: Limit = field(default_factory=Limit)  # what its max_tokens stands for
     index: int = 0  # among its request's samples
+    turn_end: TurnEnd | None = None
 
     token_ids: list[int] = field(init=False)  # the prompt, then the output
     # The leading tokens that each model's cache holds. Rolling back is lowering these.
@@ -34,6 +36,8 @@ class Sequence:
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     error: str | None = None
+    _turn_end_matched: int = 0
+    _before_turn_end: int = 0  # the length of the text where that match began
 
     def __post_init__(self) -> None:
         self.token_ids = list(self.prompt_ids)
@@ -63,7 +67,8 @@ class Sequence:
         """The start of the text that no later token can change."""
         if self.finish_reason:
             return self.text
-        return self.text[: safe_length(self.text, self.params.stop)]
+        text = self.text[: self._before_turn_end] if self._turn_end_matched else self.text
+        return text[: safe_length(text, self.params.stop)]
 
     def append(self, token_id: int, logprobs: Logprobs | None) -> None:
         self.token_ids.append(token_id)
@@ -71,6 +76,8 @@ class Sequence:
             self.logprobs.append(logprobs)
         if token_id in self.stop_ids:  # the sampler masks these until min_tokens are out
             self.finish("stop", self.stop_ids[token_id])
+        elif self.turn_end and self._ends_turn(self.turn_end, token_id):
+            self.text, self.finish_reason = self.text[: self._before_turn_end], "stop"
         elif not self._extend_text(self.detokenizer.push(token_id)) and self.constraint:
             self._advance(self.constraint, token_id)
         if not self.finish_reason and self._loops():
@@ -105,6 +112,13 @@ class Sequence:
             self.accepted_tokens,
         )
 
+    def _ends_turn(self, turn_end: TurnEnd, token_id: int) -> bool:
+        if not self._turn_end_matched:
+            self._before_turn_end = len(self.text)
+        if self.generated > self.params.min_tokens:
+            self._turn_end_matched = turn_end.advance(self._turn_end_matched, token_id)
+        return self._turn_end_matched == len(turn_end.tokens)
+
     def _loops(self) -> bool:
         may_stop = self.params.stop_loops and self.generated >= self.params.min_tokens
         return bool(may_stop) and is_loop(self.token_ids, len(self.prompt_ids))
@@ -114,9 +128,7 @@ class Sequence:
         if self.finish_reason == "length":
             cause = f"{self.limit.name} after {self.generated} tokens; {self.limit.remedy}"
         elif self.finish_reason == "repetition":
-            cause = (
-                "stop_loops, since it repeats one pattern; bound that part, or change the prompt"
-            )
+            cause = "stop_loops, since it repeats one pattern; bound that part, or turn that off"
         elif self.stop_reason is not None and last_token not in self.stop_ids:
             cause = f"the stop string {self.stop_reason!r:.40}; remove that from stop"
         else:

@@ -3,12 +3,14 @@
 import json
 import random
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 import torch
 
 from engine import SamplingParams
 from engine.stops import is_loop
+from engine.turn_end import TurnEnd
 from tests import tiny
 from tests.command import run
 from tests.tiny import END, TURN, edit_config
@@ -181,3 +183,27 @@ def test_the_summary_names_what_the_generation_config_gave(capfd, folder):
     edit_config(folder, "generation_config.json", top_k=-5)
     with pytest.warns(RuntimeWarning, match="is not used: top_k must be"):
         assert run(capfd, *call).status == 0
+
+
+def test_a_chat_ends_where_the_next_turn_opens_if_no_file_names_its_end(tmp_path):
+    tokenizer, logits = tiny.byte_tokenizer(), torch.full([tiny.VOCAB_SIZE], -100.0)
+    script = tokenizer.encode("a<turn>us!", add_special_tokens=False)  # the template has "user"
+    logits[script] = -torch.arange(5.0)
+    llm = tiny.load(tiny.save(tiny.constant(logits), tmp_path, tokenizer))
+    params = SamplingParams(temperature=0, presence_penalty=9, max_tokens=5)
+    output = only(llm.chat(HI, params))
+    assert (output.text, output.finish_reason, "".join(llm.stream(HI, params))) == (
+        "a",
+        "stop",
+        "a",
+    )
+    assert only(llm.chat(HI, replace(params, ignore_eos=True))).text == "aus!"
+    within = replace(params, banned_token_ids=script[3:4], max_tokens=4)
+    assert "".join(llm.stream(HI, within)) == "au!"
+
+
+def test_blanks_and_a_repeated_marker_may_lie_between_two_turns():
+    closes, opens, blank = 1, 2, 3
+    advance = TurnEnd([closes, opens], frozenset([blank])).advance
+    tokens = [blank, opens, closes, 9, closes, blank, closes, opens]
+    assert [*accumulate(tokens, advance, initial=0)][1:] == [0, 0, 1, 0, 1, 1, 1, 2]

@@ -49,7 +49,7 @@ class Roles(NamedTuple):
 
 
 class Columns:
-    def __init__(self, options: InputOptions) -> None:
+    def __init__(self, options: InputOptions, data_columns: Collection[str] = ()) -> None:
         self._options = options
         self.template = Template(options.template) if options.template else None
         named = options.prompt_column
@@ -63,7 +63,7 @@ class Columns:
         self._id = options.id_column or "id"
         taken = {_key(name) for name in [self._id, *self._prompts.values()]}
         declared = [*(each.name for each in SamplingParams.declared()), *CHAT_SETTINGS]
-        self._declared = [name for name in declared if name not in taken]
+        self._declared = [name for name in declared if name not in {*taken, *data_columns}]
         self._settings = self._declared if options.reads_settings else []
         self._read = taken | set(self._settings)
         self.roles = functools.lru_cache(64)(self._roles)

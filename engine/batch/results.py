@@ -99,14 +99,14 @@ class Resumable:
             )
         if differences := self._settings.differences(self.state, earlier):
             raise InputError(f"cannot continue {path}: {'; '.join(differences)}")
+        self._settings.check_headers(earlier, self._file.lines())
         self.state = replace(self.state, first_version=earlier.first_version)
         self._is_retry_stale = self.state.settings["max_tokens"] != earlier.settings.get(
             "max_tokens"
         )
         for index, (row, found) in enumerate(self._file.check(self.todo)):
             self.tally.add(found)
-            limit = found.is_cut_by(self.tally.context)
-            if self._settings.has_more_room(row, earlier) and limit == "max_tokens":
+            if self._settings.is_outdated(row, found, earlier):
                 self.state = replace(self.state, redoes_cut_rows=True)
                 self._outdated.add(index)
             elif retries and found.failed:

@@ -2,14 +2,18 @@
 
 import json
 import os
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from engine.batch.columns import CHAT_SETTINGS
 from engine.batch.input_row import InputRow
+from engine.batch.records import Outline
 from engine.batch.rows import Rows
 from engine.batch.state import JobState, companions
+from engine.batch.worker import RESULT_COPIES
 from engine.errors import InputError
 from engine.options.call import Call
 from engine.options.declare import by_name
@@ -24,28 +28,30 @@ _CHANGED_SINCE_VERSION_1 = (*MODEL_DEFAULTS, "max_tokens")
 _UNSET = "auto"  # how the state writes a max_tokens that was not given
 
 
-def resumed(call: Call) -> Call:
-    """The call, with what it leaves to a default as the job in its output has that."""
-    output, earlier = Path(call.command.output), None
-    if not (call.job.overwrite or is_stream(call.command.output)):
-        with suppress(OSError, InputError):  # these are reported once the results are locked
-            earlier = (
-                JobState.read(companions(output.resolve())[0]) if output.stat().st_size else None
-            )
-    if earlier is None:
-        return call
-    names = {*_FOLLOW_THE_MOMENT, *(_CHANGED_SINCE_VERSION_1 if earlier.first_version == 1 else ())}
+def resumed(call: Call) -> tuple[Call, Collection[str]]:
+    """The call, with what it leaves to a default as the job in its output has that, and the
+    columns that are data to that job, whatever their names."""
+    if (earlier := _job_in(call)) is None:
+        return call, ()
     declared = by_name(Call.groups().values())
     values = {name: value for group in call for name, value in vars(group).items()}
-    for name in names & earlier.settings.keys():
-        is_sampling = name in _CHANGED_SINCE_VERSION_1
-        if (
-            not call.sampling.is_set(name)
-            if is_sampling
-            else values[name] == declared[name].default
-        ):
-            values[name] = earlier.settings[name]
-    return Call.pick(values)
+    unset = [name for name in _FOLLOW_THE_MOMENT if values[name] == declared[name].default]
+    data_columns: Collection[str] = ()
+    if earlier.first_version == 1:  # no column was a chat's setting then, or made a row a chat
+        unset += [name for name in _CHANGED_SINCE_VERSION_1 if not call.sampling.is_set(name)]
+        unset += ["chat"] * (values["chat"] is None and earlier.settings.get("chat") is False)
+        data_columns = CHAT_SETTINGS if call.input.template or call.input.prompt_column else ()
+    kept = {name: earlier.settings[name] for name in unset if name in earlier.settings}
+    return Call.pick(values | kept), data_columns
+
+
+def _job_in(call: Call) -> JobState | None:
+    output = Path(call.command.output)
+    if not (call.job.overwrite or is_stream(call.command.output)):
+        with suppress(OSError, InputError):  # these are reported once the results are locked
+            if output.stat().st_size:
+                return JobState.read(companions(output.resolve())[0])
+    return None
 
 
 class Settings:
@@ -54,6 +60,7 @@ class Settings:
     def __init__(self, call: Call, plan: Plan, rows: Rows) -> None:
         self._call, self._plan, self._rows = call, plan, rows
         self.context = plan.context
+        self._capacity = plan.request_builder(RESULT_COPIES).capacity
 
     def stored(self, device_type: str) -> dict[str, Any]:
         """With what each default means for this model, on this day and on this kind of device."""
@@ -77,7 +84,7 @@ class Settings:
         }
 
     def differences(self, state: JobState, earlier: JobState) -> list[str]:
-        """Why this job cannot continue the earlier one. `has_more_room` judges max_tokens."""
+        """Why this job cannot continue the earlier one. `is_outdated` judges max_tokens."""
         if state.input_sha256 is None or earlier.input_sha256 is None:
             return ["a job on standard input or a pipe cannot resume"]
         found = []
@@ -105,7 +112,31 @@ class Settings:
             _change(n, was.get(n), state.settings[n]) for n in changed if n not in alike
         ]
 
-    def has_more_room(self, row: InputRow, earlier: JobState) -> bool:
+    def check_headers(self, earlier: JobState, records: Iterable[bytes]) -> None:
+        """Version 1, which stored no date, ran a second header as a row, and misread the rest."""
+        if self._rows.new_header and "chat_date" not in earlier.settings:
+            above, place = self._rows.new_header
+            if sum(1 for _ in records) > len(range(above)[self._call.job.rows]):
+                raise InputError(
+                    f"{place} of the input is a second header, and the release that began this "
+                    "job misread the rows from there on"
+                )
+
+    def is_outdated(self, row: InputRow, record: Outline, earlier: JobState) -> bool:
+        """Whether a max_tokens that has since grown cut this record."""
+        if not (
+            self._has_more_room(row, earlier) and record.is_cut_by(self.context) == "max_tokens"
+        ):
+            return False
+        try:  # or a refusal would take the text's place
+            self._capacity.limit(
+                row.params, row.params.token_limit(row.is_chat), record.prompt_tokens
+            )
+        except InputError as error:
+            raise InputError(f"max_tokens cannot grow so far for {row.place}: {error}") from None
+        return True
+
+    def _has_more_room(self, row: InputRow, earlier: JobState) -> bool:
         """Whether its text may now be longer than its record's. It raises if it must be shorter."""
         own, job = row.params, self._call.sampling
         limits = {(each.max_tokens, each.is_set("max_tokens")) for each in (own, job)}

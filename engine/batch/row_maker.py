@@ -1,7 +1,7 @@
 """Makes a row that is ready to run from its fields. A bad one gets an error, and nothing raises."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,9 +26,13 @@ _IF_DATA = "(if it is no setting, give --no-row-settings)"
 
 class RowMaker:
     def __init__(
-        self, command: CommandOptions, options: InputOptions, defaults: SamplingParams
+        self,
+        command: CommandOptions,
+        options: InputOptions,
+        defaults: SamplingParams,
+        data_columns: Collection[str] = (),
     ) -> None:
-        self.columns = Columns(options)
+        self.columns = Columns(options, data_columns)
         self._command = command
         self._options = options
         self._job_seed = defaults.seed or 0

@@ -4,7 +4,7 @@ import hashlib
 import os
 import reprlib
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from itertools import chain, islice
@@ -28,15 +28,21 @@ class Rows:
     """Iterating gives the rows in order, up to the limit. Only a file gives them more than once."""
 
     def __init__(
-        self, command: CommandOptions, options: InputOptions, defaults: SamplingParams
+        self,
+        command: CommandOptions,
+        options: InputOptions,
+        defaults: SamplingParams,
+        data_columns: Collection[str] = (),
     ) -> None:
+        """`data_columns` are never settings."""
         assert command.input is not None
         self.total: int | None = None
         self.settings: list[str] = []
         self.unread_settings: list[str] = []  # columns that are named like settings, and are data
         self.meant: dict[str, Any] = {}  # the input options, with what the unset ones came to
+        self.new_header: tuple[int, str] | None = None  # the rows above it, and its place
         self._options = options
-        self._maker = RowMaker(command, options, defaults)
+        self._maker = RowMaker(command, options, defaults, data_columns)
         self._names: dict[str, None] = {}  # of the fields met so far, in order
         self._is_openai = False
         self._new_names: list[str] = []  # not yet checked for a misnamed setting
@@ -105,6 +111,8 @@ class Rows:
         if self.is_file:
             self.total = 0
             for entry in islice(self._unread, self._options.limit):
+                if entry.new_header and not self.new_header:
+                    self.new_header = self.total, entry.new_header
                 self.total += 1
                 self._notice(entry)
         if self._is_openai:

@@ -40,6 +40,7 @@ def read_tokenizer(files: ModelFiles, model_config: Any, **how: Any) -> Any:
             files.folder, config=config, mistral_format=False, trust_remote_code=False, **how
         )
     except Exception as error:
+        files.refuse_pointers()
         raise InputError(f"its tokenizer does not load: {one_line(error)}") from error
 
 
@@ -115,6 +116,7 @@ def _read_json(files: ModelFiles, name: str) -> dict[str, Any]:
     try:
         settings = json.loads((files.folder / name).read_bytes())
     except ValueError as error:
+        files.refuse_pointers()
         raise InputError(f"its {name} does not load: {error}") from None
     if not isinstance(settings, dict):
         raise InputError(f"its {name} is not a JSON object")

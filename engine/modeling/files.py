@@ -51,17 +51,22 @@ class ModelFiles:
             self.folder = self._download(patterns, revision, tqdm_class=_NoBar)
             if not self.has_tokenizer:
                 self._fetch([TEKKEN])
-        for path in self._described():
-            _refuse_pointer(path)
 
     def require_model(self) -> None:
-        if self.has(_ADAPTER):
+        for found in sorted(self.folder.glob("adapter_*")):
+            if found.name != _ADAPTER and found.stem != "adapter_model":
+                continue
             raise InputError(
-                f"it is an adapter (it has {_ADAPTER}), and adapters do not load; "
+                f"it is an adapter (it has {found.name}), and adapters do not load; "
                 "merge it into its base model with PEFT's merge_and_unload, and save that apart"
             )
         if not self.has("config.json"):
             raise InputError("it has no config.json")
+
+    def refuse_pointers(self) -> None:
+        """For when its files have failed to load. One that nothing reads does no harm."""
+        for path in self._described():
+            _refuse_pointer(path)
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()

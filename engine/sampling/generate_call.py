@@ -37,6 +37,11 @@ class GenerateCall:
         if frame is None:
             raise InputError("the sampler must be called by generate, as its custom_generate")
         self._locals = dict(frame.f_locals)
+        # It has overwritten its generation_config by now, but its decorator has the one passed.
+        outer = frame.f_back.f_locals.get("kwargs", {}) if frame.f_back else {}
+        passed = vars(outer["generation_config"]) if outer.get("generation_config") else {}
+        given = {name: value for name, value in passed.items() if value is not None}
+        self._given = given | self._locals["kwargs"]
         self.streamer = self._locals["streamer"]
 
     def check(self) -> None:
@@ -59,7 +64,7 @@ class GenerateCall:
 
     def completed(self, params: SamplingParams) -> SamplingParams:
         """With what `params` leaves unset from the call, or else the model's generation config."""
-        given = self._locals["kwargs"]
+        given = self._given
         found = {name: getattr(self._config, name) for name in MODEL_DEFAULTS}
         if found["top_k"] == _IMPLIED_TOP_K:
             found["top_k"] = given.get("top_k", self._model.generation_config.top_k)

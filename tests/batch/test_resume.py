@@ -536,3 +536,39 @@ def test_a_job_keeps_the_date_on_which_it_began(job):
     job(*dated, "--limit", 1, "--chat-date", "2001-02-03", "--overwrite")
     job(*dated)
     assert job.bytes == job.unbroken(*dated, "--chat-date", "2001-02-03") != job.unbroken(*dated)
+
+
+def test_a_max_tokens_that_the_cache_cannot_hold_replaces_no_text(job):
+    job.write(ROWS[:1])
+    job(*SMALL_CACHE)
+    before = job.files()
+    refused = job(*SMALL_CACHE, "--max-tokens", 500)
+    assert (refused.status, "cannot grow so far" in refused.err, job.files()) == (2, True, before)
+    assert job(*SMALL_CACHE, "--max-tokens", 20).status == 0
+
+
+def as_version_1(job):
+    state = json.loads(job.state.read_text())
+    del state["settings"]["chat_date"]
+    state["settings"]["row_settings"] = True
+    job.state.write_text(json.dumps(state | {"version": 1}))
+
+
+@pytest.mark.parametrize("flags", [["--template", "T: {prompt}", "--chat"], []])
+def test_to_a_job_of_version_1_a_system_column_stays_data(job, flags):
+    job.write([{"prompt": "a"}, {"prompt": "b", "system": "Linux", "tools": "saw"}])
+    job(*flags, "--limit", 1)
+    as_version_1(job)
+    assert (job(*flags).status, job.bytes) == (0, job.unbroken(*flags, "--no-row-settings"))
+
+
+@pytest.mark.parametrize("done", [1, 2])
+def test_a_job_of_version_1_goes_on_unless_it_has_misread_a_second_header(job, done):
+    job.call[-1] = job.folder / "in.csv"
+    job.call[-1].write_text("prompt,team\na,x\nteam,prompt\ny,b\nz,c\n")
+    job("--limit", done)
+    as_version_1(job)
+    again = job()
+    assert (again.status, "line 3 of the input is a second header" in again.err) == (
+        (0, False) if done == 1 else (2, True)
+    )

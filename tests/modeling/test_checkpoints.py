@@ -198,3 +198,8 @@ def test_device_auto_takes_the_cpu_for_what_no_gpu_runs(target, monkeypatch, opt
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.warns(RuntimeWarning, match="running on the CPU, since"):
         assert LLM(target, **options).stats.model_backend == "lean"
+
+
+def test_a_pointer_that_nothing_reads_does_no_harm(folder, plain):
+    (folder / "tokenizer.model").write_text(POINTER)
+    assert tiny.load(folder).generate("Hi", SEEDED) == plain.generate("Hi", SEEDED)

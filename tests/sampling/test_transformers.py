@@ -6,6 +6,7 @@ import torch
 from transformers import (
     AutoModelForSeq2SeqLM,
     DynamicCache,
+    GenerationConfig,
     StopStringCriteria,
     SuppressTokensLogitsProcessor,
     T5Config,
@@ -398,3 +399,10 @@ def test_with_no_seed_torchs_own_repeats_a_call(llama):
         torch.manual_seed(3)
         texts.append(generate(llama, SamplingParams(temperature=5)))
     assert texts[0] == texts[1]
+
+
+def test_a_generation_config_that_is_passed_counts_as_keywords_do(llama):
+    config = GenerationConfig(do_sample=False, max_new_tokens=12)
+    decode = sampler(SamplingParams())
+    ids = llama.generate(**padded(PROMPTS[:1]), generation_config=config, custom_generate=decode)
+    assert ids[:, 5:].tolist() == generate(llama, GREEDY, PROMPTS[:1])

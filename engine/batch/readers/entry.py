@@ -20,6 +20,7 @@ class Entry:
     is_cells: bool = False  # a table's cells, where text has to stand for every type
     is_typed: bool = False  # from Arrow, where a nested value has the keys of all rows
     note: str | None = None  # a doubt about how it was read
+    new_header: str | None = None  # the place of the first header above it that differs
 
 
 class Reading(NamedTuple):

@@ -39,6 +39,8 @@ class _Rejoined(io.RawIOBase):
 def open_input(path: str, stack: ExitStack) -> tuple[str, io.BufferedReader]:
     """Its name for messages, and its bytes."""
     if path == "-":
+        if sys.stdin is None:
+            raise InputError("standard input is closed")
         return "standard input", stack.enter_context(open(sys.stdin.fileno(), "rb", closefd=False))
     return path, stack.enter_context(open(path, "rb"))
 

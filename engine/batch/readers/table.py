@@ -41,7 +41,7 @@ def read_table(source: Source, options: InputOptions, columns: Columns) -> Readi
     mark = header.dialect["delimiter"]
     chosen = {"input_format": "csv", "header_line": header.number}
     chosen["delimiter"] = mark if len(cells) > 1 or options.delimiter else None
-    entries = _entries(rows, _Names(names), columns, mark)
+    entries = _entries(rows, _Names(names), header, columns)
     return Reading(entries, [name for name in names if name], note, chosen)
 
 
@@ -57,21 +57,18 @@ class _Names:
 
     def __init__(self, names: list[str]) -> None:
         self.width = len(names)
-        while not names[
-            self.width - 1
-        ]:  # a delimiter that ends the header makes no room for a cell
+        # A delimiter that ends the header makes no room for a cell.
+        while not names[self.width - 1]:
             self.width -= 1
         self._all = [name or f"column {at}" for at, name in enumerate(names[: self.width], 1)]
         self._unnamed = [self._all[at] for at in range(self.width) if not names[at]]
-        self._named = [name for name in names if name]
-        self._folded = {name.casefold() for name in self._named}
+        self._folded = {name.casefold() for name in names if name}
 
     def entry(self, place: str, cells: list[str]) -> Entry:
         if any(map(str.strip, cells[self.width :])):
             counts = f"the row has {len(cells)} cells, and the header {self.width}"
-            first = {
-                self._all[0]: cells[0]
-            }  # often the id, and the only cell that cannot have moved
+            # It is often the id, and the only cell that cannot have moved.
+            first = {self._all[0]: cells[0]}
             return Entry(place, first, f"{counts}; quote a cell that holds the --delimiter")
         fields = dict(zip_longest(self._all, cells[: self.width], fillvalue=""))
         for name in self._unnamed:
@@ -79,38 +76,66 @@ class _Names:
                 fields.pop(name, None)
         return Entry(place, fields, is_cells=True)
 
-    def are_repeated_by(self, cells: list[str], columns: Columns) -> bool:
-        """As where two files were joined. The second may have other columns, in any order."""
-        shared = self._folded.intersection(cell.strip().casefold() for cell in cells)
-        if len(shared) < min(2, len(self._folded)) or self.width == 1:
-            return False
-        has_no_other = len(shared) == sum(1 for cell in cells if cell.strip())
-        has_id = columns.has_id(cells) or not columns.has_id(self._named)
-        return columns.has_prompt(cells) and (has_no_other or (has_id and len(shared) > 1))
+    def as_header(self, cells: list[str], columns: Columns) -> str | None:
+        """How like a header a row is, as where two files were joined: "same" has these names in any
+        order, "other" surely has others, and "maybe" could be data."""
+        words = [cell.strip().casefold() for cell in cells]
+        shared = self._folded.intersection(words)
+        if (
+            len(shared) < min(2, len(self._folded))
+            or self.width == 1
+            or not columns.has_prompt(cells)
+        ):
+            return None
+        if (own := {*words} - {""}) == self._folded:
+            return "same"
+        ids = (word for name, word in zip(self._all, words, strict=False) if columns.has_id([name]))
+        return "other" if shared in (own, self._folded) or next(ids, None) in shared else "maybe"
 
 
-def _entries(rows: Iterator[_Row], names: _Names, columns: Columns, mark: str) -> Iterator[Entry]:
-    has_noted = False  # one note is enough
+def _entries(
+    rows: Iterator[_Row], names: _Names, header: Header, columns: Columns
+) -> Iterator[Entry]:
+    notes: dict[str, str | None] = {}  # by kind, since one of each is enough; None once it is given
+    new_header = None
     for number, cells, fault, lines in rows:
-        if fault:
-            yield Entry(f"line {number}", error=fault)
-        elif names.are_repeated_by(cells, columns):
+        place = f"line {number}"
+        likeness = None if fault else names.as_header(cells, columns)
+        if likeness in ("same", "other"):
             names = _Names(columns.distinct([cell.strip() for cell in cells]))
-        elif any(map(str.strip, cells)):
-            entry = names.entry(f"line {number}", cells)
-            if len(lines) > 1 and not has_noted and _look_like_rows(lines, mark, len(cells)):
-                has_noted = True
-                entry.note = (
-                    f"line {number}: quotes make one row of the {len(lines)} lines from there to "
-                    f"line {number + len(lines) - 1}, which each look like a row; "
-                    "give --no-quoting if the quotes are text"
+            new_header = new_header or (place if cells != header.cells else None)
+            if likeness == "other":
+                notes.setdefault("other", f"{place} is read as the header of the rows below it")
+        elif fault or any(map(str.strip, cells)):
+            entry = Entry(place, error=fault) if fault else names.entry(place, cells)
+            if likeness:
+                notes.setdefault(
+                    likeness, f"{place} is read as a row; if it is a header, split the file"
                 )
+            if len(lines) > 1 and _look_like_rows(lines, header, len(cells)):
+                notes.setdefault(
+                    "merged",
+                    f"{place}: quotes make one row of the {len(lines)} lines from there to line "
+                    f"{number + len(lines) - 1}, which each look like a row; "
+                    "give --no-quoting if the quotes are text",
+                )
+            entry.note, entry.new_header = (
+                "; ".join(filter(None, notes.values())) or None,
+                new_header,
+            )
+            notes = dict.fromkeys(notes)
             yield entry
 
 
-def _look_like_rows(lines: list[str], mark: str, width: int) -> bool:
-    """Many programs write a table with no quoting, where two quotes may enclose whole rows."""
-    return width > 1 and all(line.count(mark) == width - 1 for line in lines if line.strip())
+def _look_like_rows(lines: list[str], header: Header, width: int) -> bool:
+    """Many programs write a table with no quoting, where two quotes may enclose whole rows.
+
+    A comma of prose has a space after it.
+    """
+    mark = header.dialect["delimiter"]
+    is_prose = mark != "\t" and not header.dialect["skipinitialspace"]
+    counts = (x.count(mark) - is_prose * x.count(f"{mark} ") for x in lines if x.strip())
+    return width > 1 and all(count == width - 1 for count in counts)
 
 
 class _LineTooLongError(Exception):

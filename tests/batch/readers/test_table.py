@@ -240,21 +240,35 @@ def test_quotes_that_enclose_whole_rows_of_a_csv_get_the_same_warning(read):
     assert len(read("a.csv", 'id,prompt\n1,"Dear all,\nit is late, again"\n')) == 1
 
 
-@pytest.mark.parametrize(
-    ("second", "extra"),
-    [
-        ("id,team,prompt\n2,y,b", {"team": "y"}),
-        ("\ufeffPrompt, ID\nb,2", {}),
-        ("note,id,prompt\nz,2,b", {"note": "z"}),
-    ],
-)
-def test_the_second_of_two_joined_exports_is_read_by_its_own_header(read, second, extra):
-    rows = read("a.csv", f"id,prompt,team\n1,a,x\n{second}\n")
-    assert [(row.id, row.prompt, row.extra) for row in rows] == [
-        ("1", "a", {"team": "x"}),
-        ("2", "b", extra),
+def test_prose_commas_neither_hide_merged_rows_nor_look_like_them(read):
+    content = 'id,prompt\n0,"Hi\nthere, you"\n1,"Late\n2,Charged twice, again\n3,A 27"\n'
+    with pytest.warns(RuntimeWarning, match="line 4: .* to line 6"):
+        read("a.csv", content)
+
+
+def test_the_second_of_two_joined_exports_may_order_its_columns_its_own_way(read):
+    rows = read("a.csv", "id,prompt,team\n1,a,x\nID,team,prompt\n2,y,b\n")
+    assert [(row.id, row.prompt, row.extra["team"]) for row in rows] == [
+        ("1", "a", "x"),
+        ("2", "b", "y"),
     ]
 
 
-def test_a_row_that_only_mentions_columns_is_no_header(read):
-    assert prompts(read("a.csv", "id,prompt,team\n1,prompt,team\n2,team,x\n")) == ["prompt", "team"]
+@pytest.mark.parametrize(
+    ("second", "extra"),
+    [
+        ("\ufeffPrompt, ID\nb,2", {}),
+        ("id,note,prompt\n2,z,b", {"note": "z"}),
+        ("note,team,id,prompt\nz,y,2,b", {"note": "z", "team": "y"}),
+    ],
+)
+def test_a_second_header_with_other_columns_is_named(read, second, extra):
+    with pytest.warns(RuntimeWarning, match="line 3 is read as the header"):
+        _, row = read("a.csv", f"id,prompt,team\n1,a,x\n{second}\n", header_line=1)
+    assert (row.id, row.prompt, row.extra) == ("2", "b", extra)
+
+
+@pytest.mark.parametrize("row", ["1,prompt,team", "lang,team,prompt"])
+def test_a_row_that_could_be_a_header_is_kept_and_named(read, row):
+    with pytest.warns(RuntimeWarning, match="line 2 is read as a row"):
+        assert prompts(read("a.csv", f"id,prompt,team\n{row}\n2,b,x\n")) == [row.split(",")[1], "b"]
