@@ -531,8 +531,9 @@ def test_a_job_goes_on_in_the_arithmetic_that_auto_first_meant(job, monkeypatch)
 
 def test_a_job_keeps_the_date_on_which_it_began(job):
     dated = ["--chat-template", "{{ strftime_now('%d %b %Y') }}{{ messages[0].content }}"]
+    before = str(date.today())
     job(*dated, "--limit", 1)
-    assert json.loads(job.state.read_text())["settings"]["chat_date"] == str(date.today())
+    assert before <= json.loads(job.state.read_text())["settings"]["chat_date"] <= str(date.today())
     job(*dated, "--limit", 1, "--chat-date", "2001-02-03", "--overwrite")
     job(*dated)
     assert job.bytes == job.unbroken(*dated, "--chat-date", "2001-02-03") != job.unbroken(*dated)
