@@ -2,10 +2,11 @@
 
 import datetime
 import functools
+import json
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from engine.chat_template import ChatTemplate
+from engine.chat_template import ChatTemplate, choose_template
 from engine.errors import InputError, warn
 from engine.messages import Conversation, Message, checked_messages, map_texts
 from engine.options.chat import ChatOptions
@@ -15,16 +16,18 @@ from engine.turn_end import TurnEnd, find_turn_end
 
 class _Prepared(NamedTuple):
     template: ChatTemplate
-    guard: TokenGuard
+    guarded: frozenset[str]
     turn_end: TurnEnd | None
 
 
 class ChatEncoder:
     def __init__(self, tokenizer: Any, date: datetime.date, end_token_ids: Collection[int]) -> None:
-        self._tokenizer, self._date, self._end_token_ids = tokenizer, date, end_token_ids
+        self._tokenizer = tokenizer
         self.said: set[str] = set()  # warnings that are not given again
         self._guards = functools.lru_cache(4)(functools.partial(TokenGuard, tokenizer))
-        self._prepared: dict[ChatOptions, _Prepared] = {}  # the last alone
+        self._probed = functools.lru_cache(4)(
+            functools.partial(_probe, tokenizer, date, end_token_ids)
+        )
 
     def template(self, options: ChatOptions) -> ChatTemplate:
         return self._prepare(options).template
@@ -35,7 +38,7 @@ class ChatEncoder:
     def encode(self, conversation: Conversation, check: Callable[[str], None]) -> list[int]:
         """Up to where the reply starts. `check` sees the text before it is tokenized."""
         options = conversation.options
-        template, guard, _ = self._prepare(options)
+        template, guarded, _ = self._prepare(options)
         try:
             messages = checked_messages(conversation)
         except RecursionError:
@@ -49,27 +52,18 @@ class ChatEncoder:
         def render(change: Callable[[str], str]) -> str:
             return template.render(
                 map_texts(change, messages),
-                tools=map_texts(change, template.tools),
+                tools=map_texts(change, options.tool_list),
                 documents=map_texts(change, template.variables.get("documents")),
                 continue_final_message=continues,
                 add_generation_prompt=not continues if opens is None else opens,
             )
 
-        return guard.encode(render, check)
+        return self._guards(guarded, template.text).encode(render, check)
 
     def _prepare(self, options: ChatOptions) -> _Prepared:
-        if options not in self._prepared:
-            template = ChatTemplate(self._tokenizer, options, self._date)
-            added = self._tokenizer.added_tokens_decoder
-            guarded = template.turn_markers([token.content for token in added.values()])
-            guarded |= {added[end].content for end in self._end_token_ids if end in added}
-            if not options.special_tokens_in_messages:
-                guarded |= {token.content for token in added.values() if token.special}
-            guard = self._guards(frozenset(guarded), template.text)
-            markers = {number for number, token in added.items() if token.content in guarded}
-            turn_end = find_turn_end(self._tokenizer, template, markers, self._end_token_ids)
-            self._prepared = {options: _Prepared(template, guard, turn_end)}
-        return self._prepared[options]
+        text = choose_template(self._tokenizer, options.chat_template, options.tool_list)
+        variables = str(options.chat_template_kwargs or "{}")
+        return self._probed(text, variables, options.special_tokens_in_messages)
 
     def _say(self, messages: Iterable[str]) -> None:
         for message in messages:
@@ -78,8 +72,28 @@ class ChatEncoder:
                 warn(message)
 
 
+def _probe(
+    tokenizer: Any,
+    date: datetime.date,
+    end_token_ids: Collection[int],
+    text: str,
+    variables: str,
+    allows_special_tokens: bool,
+) -> _Prepared:
+    """It renders many chats. The variables come as JSON, so that a cache can keep the result."""
+    template = ChatTemplate(tokenizer, text, json.loads(variables), date)
+    added = tokenizer.added_tokens_decoder
+    guarded = template.turn_markers([token.content for token in added.values()])
+    guarded |= {added[end].content for end in end_token_ids if end in added}
+    if not allows_special_tokens:
+        guarded |= {token.content for token in added.values() if token.special}
+    markers = {number for number, token in added.items() if token.content in guarded}
+    turn_end = find_turn_end(tokenizer, template, markers, end_token_ids)
+    return _Prepared(template, frozenset(guarded), turn_end)
+
+
 def _doubts(template: ChatTemplate, messages: list[Message], options: ChatOptions) -> list[str]:
-    given = [*template.variables, *["tools"] * bool(template.tools)]
+    given = [*template.variables, *["tools"] * bool(options.tool_list)]
     given += ["tool_calls"] * any("tool_calls" in each for each in messages)
     doubts = [
         f"the chat template does not read {name:.80}, so the model does not see it"

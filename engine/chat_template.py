@@ -12,7 +12,6 @@ import jinja2
 
 from engine.errors import InputError, one_line
 from engine.messages import Message, called_names, with_parsed_arguments
-from engine.options.chat import ChatOptions
 
 _USER: Message = {"role": "user", "content": "x"}
 _REPLY: Message = {"role": "assistant", "content": "x"}
@@ -36,13 +35,12 @@ _PROBE = "probe-text"
 
 
 class ChatTemplate:
-    """The one that these options choose, with its variables."""
+    """With its variables. Tools come with each rendering, as messages do."""
 
-    def __init__(self, tokenizer: Any, options: ChatOptions, date: datetime.date) -> None:
-        self._tokenizer = tokenizer
-        self.tools: list[Any] | None = json.loads(str(options.tools or "[]")) or None
-        self.text = _choose(tokenizer, options.chat_template, self.tools)
-        self.variables = options.variables
+    def __init__(
+        self, tokenizer: Any, text: str, variables: dict[str, Any], date: datetime.date
+    ) -> None:
+        self._tokenizer, self.text, self.variables = tokenizer, text, variables
         taken = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
         for name in sorted(self.variables.keys() & taken - {"documents"}):
             raise InputError(f"chat_template_kwargs cannot set {name}, which is no variable")
@@ -106,11 +104,11 @@ class ChatTemplate:
     def _try(self, messages: list[Message], **how: Any) -> str:
         """Nothing if it refuses them: not every template takes every role."""
         with suppress(InputError):
-            return self.render(messages, tools=None, **how)
+            return self.render(messages, **how)
         return ""
 
     def _apply(self, messages: list[Message], how: dict[str, Any], keeps_none: bool = False) -> str:
-        given = {"tokenrace_date": self._dates, "tools": self.tools} | self.variables | how
+        given = {"tokenrace_date": self._dates} | self.variables | how
         if keeps_none:
             given["tokenrace_messages"] = messages
         source = _OWN_MESSAGES * keeps_none + self._source
@@ -129,7 +127,7 @@ def _forms(messages: list[Message], continues: bool) -> Iterator[tuple[list[Mess
                 yield form, True
 
 
-def _choose(tokenizer: Any, given: str | None, tools: list[Any] | None) -> str:
+def choose_template(tokenizer: Any, given: str | None, tools: list[Any] | None) -> str:
     if given is None and not tokenizer.chat_template:
         raise InputError(
             "the model has no chat template, so it takes only plain prompts; "

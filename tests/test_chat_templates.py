@@ -6,6 +6,7 @@ import json
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import pyarrow as pa
@@ -16,6 +17,7 @@ from tokenizers import normalizers, processors
 from transformers import AddedToken
 
 from engine import SamplingParams
+from engine.chat_template import ChatTemplate
 from engine.messages import Conversation
 from engine.prompts import PromptEncoder
 from tests import tiny
@@ -345,3 +347,15 @@ def test_a_role_that_the_template_drops_is_mapped_or_named(llm):
     assert prompt_of(llm, [*ASKED, shared, {"from": "observation", "value": "2"}]) == oracle(
         llm, CALLED
     )
+
+
+def test_a_template_is_probed_once_for_each_set_of_variables_whatever_the_tools(model):
+    llm = tiny.load(model)
+    real = ChatTemplate.turn_markers
+    with patch.object(ChatTemplate, "turn_markers", autospec=True, side_effect=real) as probe:
+        for number in range(6):
+            tools = [{"type": "function", "function": {"name": f"f{number}"}}]
+            variables = {"enable_thinking": number % 2 == 0}
+            prompt = prompt_of(llm, ASKED, tools=tools, chat_template_kwargs=variables)
+            assert prompt == oracle(llm, ASKED, tools=tools, **variables)
+    assert probe.call_count == 2

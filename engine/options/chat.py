@@ -59,6 +59,10 @@ class ChatOptions(Options):
     def variables(self) -> dict[str, Any]:
         return dict(json.loads(str(self.chat_template_kwargs or "{}")))
 
+    @property
+    def tool_list(self) -> list[Any] | None:
+        return json.loads(str(self.tools or "[]")) or None
+
     def overridden(self, changes: Mapping[str, Any]) -> Self:
         """With a call's or a row's settings over these. The template's variables merge."""
         if not (changes := {name: value for name, value in changes.items() if value is not None}):
