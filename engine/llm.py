@@ -4,7 +4,6 @@ import numbers
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from os import PathLike, fspath
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -33,10 +32,10 @@ class LLM:
     Threads take turns: a whole call at a time, or one piece of a stream.
     """
 
-    def __init__(self, model: str | PathLike[str], **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._chat_options = ChatOptions.pick(options)
         own = {name: options[name] for name in options.keys() - vars(self._chat_options).keys()}
-        plan = Plan(EngineOptions(model=fspath(model), **own))
+        plan = Plan(EngineOptions(model=os.fspath(model), **own))
         self._loaded: Engine | None = Engine(plan)
         self._stats = self._loaded.stats
         self._turn = threading.RLock()  # the collector may close a stream in the middle of a call

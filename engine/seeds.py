@@ -17,6 +17,10 @@ def _compact(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
+def _hash(value: object) -> int:
+    return int.from_bytes(_digest(_compact(value)).digest(), "little")
+
+
 def sample_keys(seed: int, prompt_ids: Sequence[int]) -> Iterator[int]:
     """The hash of [seed, prompt_ids, i] for each sample i. The prompt is hashed once for all.
 
@@ -30,12 +34,11 @@ def sample_keys(seed: int, prompt_ids: Sequence[int]) -> Iterator[int]:
 
 
 def sample_key(seed: int, prompt_ids: Sequence[int], index: int) -> int:
-    return int.from_bytes(_digest(_compact([seed, list(prompt_ids), index])).digest(), "little")
+    return _hash([seed, list(prompt_ids), index])
 
 
 def row_seed(job_seed: int, row_id: object) -> int:
-    digest = _digest(_compact([job_seed, str(row_id)])).digest()
-    return int.from_bytes(digest, "little") % _JSON_SAFE
+    return _hash([job_seed, str(row_id)]) % _JSON_SAFE
 
 
 def random_seed() -> int:

@@ -78,7 +78,7 @@ class Job:
         is_hidden = self._call.command.output == "-" and sys.stdout.isatty()
         worker = self._start_worker(stack)
         if isinstance(results, Resumable):  # only now is it known where Ray's workers run
-            results.state.settings.update(self._settings.stored(worker.device_type))
+            results.state.settings["dtype"] = self._settings.dtype(worker.device_type)
         start = time.perf_counter()
         lines = worker.lines(map(self._noted, chain([first], results.todo)))
         shown = with_bar(lines, results.kept, self._total, lambda: worker.stats.generated_tokens)
@@ -107,7 +107,7 @@ class Job:
             )
         if Path(output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
             warn(f"{output} gets plain JSON Lines, whatever its name says")
-        call, settings = self._call, self._settings.stored(self._plan.device.type)
+        call, settings = self._call, self._settings.stored()
         model, digest = str(call.engine.model), self._rows.sha256()
         state = JobState(False, model, self._revision, digest, call.input.limit, settings)
         stack.enter_context(naming(output))

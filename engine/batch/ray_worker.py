@@ -55,7 +55,8 @@ class RayWorker:
     def _seeded(self, rows: list[InputRow]) -> list[InputRow]:
         """A worker cannot know a row's index, so rows with no id and no seed come with one seed."""
         job_seed = self._call.sampling.seed
-        alike = [row for row in rows if row.params.seed == row_seed(job_seed or 0, "")]
+        shared = row_seed(job_seed or 0, "")
+        alike = [row for row in rows if row.params.seed == shared]
         if job_seed is None:
             for row in alike:
                 row.params = replace(row.params, seed=random_seed())

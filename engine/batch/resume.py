@@ -62,26 +62,30 @@ class Settings:
         self.context = plan.context
         self._capacity = plan.request_builder(RESULT_COPIES).capacity
 
-    def stored(self, device_type: str) -> dict[str, Any]:
-        """With what each default means for this model, on this day and on this kind of device."""
+    def stored(self) -> dict[str, Any]:
+        """With what each default means for this model, on this day and on the plan's device."""
         (command, options, job, engine, sampling), target = self._call, self._plan.target
         settings = asdict(sampling) | sampling.taken_from(target.sampling_defaults)
         settings |= asdict(options) | asdict(command.chat_options)
         del settings["limit"]
         settings |= {n: getattr(engine, n) if engine.is_lossy else None for n in _CHANGE_LOSSY_TEXT}
         return settings | {
-            "max_tokens": sampling.max_tokens if sampling.is_set("max_tokens") else _UNSET,
+            "max_tokens": _stored_max_tokens(sampling),
             "seed": sampling.seed or 0,
             "row_settings": options.reads_settings,
             "chat": command.wants_chat,
             "system": command.system,
             "chat_date": str(self._plan.date),
             "tokenizer": target.tokenizer_revision(),
-            "dtype": target.auto_dtype(device_type) if engine.dtype == "auto" else engine.dtype,
+            "dtype": self.dtype(self._plan.device.type),
             "quantize": engine.quantize,
             "max_model_len": engine.max_model_len,
             "shard": job.shard,
         }
+
+    def dtype(self, device_type: str) -> str:
+        given = self._call.engine.dtype
+        return self._plan.target.auto_dtype(device_type) if given == "auto" else given
 
     def differences(self, state: JobState, earlier: JobState) -> list[str]:
         """Why this job cannot continue the earlier one. `is_outdated` judges max_tokens."""
@@ -143,7 +147,7 @@ class Settings:
         if row.error or len(limits) > 1:  # the row sets its own
             return False
         was = earlier.settings.get("max_tokens")
-        if was == (job.max_tokens if job.is_set("max_tokens") else _UNSET):
+        if was == _stored_max_tokens(job):
             return earlier.redoes_cut_rows
         given = SamplingParams().max_tokens if was == _UNSET else was
         old, new = (each.token_limit(row.is_chat) for each in (replace(own, max_tokens=given), own))
@@ -179,6 +183,10 @@ class Settings:
                 alike = {name for name, value in rows.meant.items() if value == meant[name]}
                 return alike - {"row_settings"}
         return set()
+
+
+def _stored_max_tokens(sampling: SamplingParams) -> int | str | None:
+    return sampling.max_tokens if sampling.is_set("max_tokens") else _UNSET
 
 
 def _change(name: str, was: object, now: object) -> str:

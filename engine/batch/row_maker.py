@@ -85,7 +85,7 @@ class RowMaker:
         if self._command.chat is None and "system" in of_chat:  # as --system does
             is_chat = is_chat or fields[of_chat["system"]] not in (None, "")
         if isinstance(prompt, str) and is_chat:
-            prompt = _conversation([{"role": "user", "content": prompt}], self._command)
+            prompt = _as_chat(prompt, self._command)
         if isinstance(prompt, Conversation):
             prompt = self._with_own_options(prompt, entry, of_chat) if of_chat else prompt
         else:  # nothing reads these, so they are data
@@ -157,9 +157,11 @@ def single_prompt(text: str, command: CommandOptions, options: InputOptions) -> 
         if template.names != ["prompt"]:
             raise InputError("with --prompt, --template may name only {prompt}")
         text = template.fill({"prompt": text})
-    return (
-        _conversation([{"role": "user", "content": text}], command) if command.wants_chat else text
-    )
+    return _as_chat(text, command) if command.wants_chat else text
+
+
+def _as_chat(text: str, command: CommandOptions) -> Conversation:
+    return _conversation([{"role": "user", "content": text}], command)
 
 
 def _conversation(messages: object, command: CommandOptions) -> Conversation:

@@ -12,7 +12,7 @@ from engine.options.config_file import read_config
 from engine.options.declare import by_name, unknown_option
 from engine.options.engine import EngineOptions
 from engine.options.presets import locate
-from engine.options.sampling import MODEL_DEFAULTS, SamplingParams
+from engine.options.sampling import MODEL_DEFAULTS, TRANSFORMERS_TOP_K, SamplingParams
 from engine.options.value_file import or_its_file
 
 _ENGINE_NAMES = {
@@ -21,7 +21,6 @@ _ENGINE_NAMES = {
     "chat_template_args": "chat_template_kwargs",
 }
 _CHAT_OPTIONS = ("chat_template", "chat_template_kwargs", "tools")  # the harness decides the rest
-_HF_TOP_K = 50  # what Transformers takes if neither the call nor the model sets one
 _SAMPLING_NAMES = {"until": "stop", "max_gen_toks": "max_tokens", "min_new_tokens": "min_tokens"}
 
 
@@ -55,7 +54,7 @@ def sampling_params(
     arguments: dict[str, Any], generation: Mapping[str, Any], end: str | None, seed: int
 ) -> SamplingParams:
     """As for `hf`, each setting that the task lacks comes from the generation config."""
-    given: dict[str, Any] = {"top_k": _HF_TOP_K} | {
+    given: dict[str, Any] = {"top_k": TRANSFORMERS_TOP_K} | {
         n: v for n in MODEL_DEFAULTS if (v := generation.get(n)) is not None
     }
     given |= {"temperature": 0} | normalize_gen_kwargs(arguments)

@@ -54,12 +54,11 @@ class ModelFiles:
 
     def require_model(self) -> None:
         for found in sorted(self.folder.glob("adapter_*")):
-            if found.name != _ADAPTER and found.stem != "adapter_model":
-                continue
-            raise InputError(
-                f"it is an adapter (it has {found.name}), and adapters do not load; "
-                "merge it into its base model with PEFT's merge_and_unload, and save that apart"
-            )
+            if found.name == _ADAPTER or found.stem == "adapter_model":
+                raise InputError(
+                    f"it is an adapter (it has {found.name}), and adapters do not load; "
+                    "merge it into its base model with PEFT's merge_and_unload, and save that apart"
+                )
         if not self.has("config.json"):
             raise InputError("it has no config.json")
 

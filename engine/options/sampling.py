@@ -10,6 +10,7 @@ from engine.options.kinds import Boolean, IdMap, Integer, ListOf, Number, Text
 FORMS = ("json_schema", "regex", "choices")  # of the text; a request has one at most
 DRAW_OPTIONS = ("temperature", "top_k", "top_p", "min_p")  # tuned together, so set as a whole
 MODEL_DEFAULTS = (*DRAW_OPTIONS, "repetition_penalty")  # what a generation config may give
+TRANSFORMERS_TOP_K = 50  # what Transformers takes if neither the call nor the model sets one
 _TOKEN_ID = Integer(0)
 _SHIFT = Number(-1e6, 1e6)
 

@@ -7,7 +7,7 @@ import transformers
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from engine.errors import InputError
-from engine.options.sampling import MODEL_DEFAULTS, SamplingParams
+from engine.options.sampling import MODEL_DEFAULTS, TRANSFORMERS_TOP_K, SamplingParams
 
 # The sampler does the work of these. Normalizing changes no draw.
 _REPLACED = (
@@ -22,7 +22,6 @@ _OTHER_LOOPS = ("penalty_alpha", "dola_layers", "force_words_ids", "prompt_looku
 # These come after the temperature, and so inside the sampler. Each has its value for "off".
 _LATE_FILTERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 _OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
-_IMPLIED_TOP_K = 50
 
 
 class GenerateCall:
@@ -66,7 +65,7 @@ class GenerateCall:
         """With what `params` leaves unset from the call, or else the model's generation config."""
         given = self._given
         found = {name: getattr(self._config, name) for name in MODEL_DEFAULTS}
-        if found["top_k"] == _IMPLIED_TOP_K:
+        if found["top_k"] == TRANSFORMERS_TOP_K:
             found["top_k"] = given.get("top_k", self._model.generation_config.top_k)
         if given.get("do_sample") is False:
             found["temperature"] = 0
