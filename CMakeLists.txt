@@ -18,7 +18,7 @@ if(CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
 endif()
 if(CMAKE_CUDA_COMPILER AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 11.8)
-  add_library(tokenrace_cuda MODULE csrc/cuda/library.cu)
+  add_library(tokenrace_cuda MODULE csrc/sampler/cuda/library.cu)
   target_include_directories(tokenrace_cuda PRIVATE csrc)
   set_target_properties(tokenrace_cuda PROPERTIES
     CUDA_ARCHITECTURES "80-real;89-real;90-real;90-virtual"
@@ -39,7 +39,7 @@ endif()
 # code an inline function that was compiled for AVX-512.
 function(add_cpu_library instruction_set)
   set(target tokenrace_cpu_${instruction_set})
-  add_library(${target} MODULE csrc/cpu/library.cpp csrc/cpu/model/library.cpp)
+  add_library(${target} MODULE csrc/sampler/cpu/library.cpp csrc/model/cpu/library.cpp)
   target_include_directories(${target} PRIVATE csrc)
   # The contract rounds each operation of a penalty on its own, so nothing is fused unasked.
   target_compile_options(${target} PRIVATE -O3 -ffp-contract=off -Wall -Wextra ${ARGN})

@@ -6,7 +6,7 @@ from engine.extras import require_extra
 from engine.options.sampling import SamplingParams
 
 if TYPE_CHECKING:
-    from engine.batch.ray_worker import RayWorker as RayWorker
+    from engine.batch.ray.map_batches import RayWorker as RayWorker
     from engine.llm import LLM
 
 # RayWorker needs an extra, which `import *` must not.
@@ -21,7 +21,7 @@ def __getattr__(name: str) -> Any:
         return LLM
     if name == "RayWorker":
         require_extra("ray", "ray", "RayWorker")
-        from engine.batch.ray_worker import RayWorker
+        from engine.batch.ray.map_batches import RayWorker
 
         return RayWorker
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

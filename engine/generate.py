@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from engine.batch.state import companions
+from engine.batch.output.state import companions
 from engine.console import start, status_of
 from engine.errors import InputError
 from engine.options.call import Call
 from engine.options.flags import CommandLine, as_flag
-from engine.streams import check_output, is_stream
+from engine.system.streams import check_output, is_stream
 
 _ABOUT: dict[str, Any] = {
     "usage": "%(prog)s [--config FILE] (--prompt TEXT | --input FILE) [options]",
@@ -31,7 +31,7 @@ def _run(arguments: Sequence[str], prog: str) -> int:
     call = Call.pick(line.values(line.configs))
     _check_call(call, line.files)
 
-    from engine.command import run
+    from engine.cli.run import run
 
     return run(call)
 

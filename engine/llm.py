@@ -7,16 +7,16 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from typing import Any, Self
 from weakref import WeakSet
 
-from engine.core import Engine
 from engine.errors import InputError
-from engine.messages import Conversation, is_message
-from engine.modeling.memory import return_unused_memory
 from engine.options.chat import ChatOptions
 from engine.options.engine import EngineOptions
 from engine.options.sampling import SamplingParams
-from engine.plan import Plan
-from engine.request import Request
-from engine.results import Result, Stats
+from engine.outputs import Result, Stats
+from engine.runtime.config import Plan
+from engine.runtime.engine import Engine
+from engine.runtime.request import Request
+from engine.system.memory import return_unused_memory
+from engine.text.messages import Conversation, is_message
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Any]  # mappings, or an SDK's message objects

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 import yaml
-from bench import machine
-from engine_bench import busy, contenders, memory, speed
-from engine_bench.inputs import read_questions
-from engine_bench.job import TEMPERATURE, TOP_P
-from engine_bench.models import Model
-from engine_bench.plan import Plan
-from engine_bench.report import print_verdicts
+from bench.common import machine
+from bench.engine import busy, contenders, memory, speed
+from bench.engine.inputs import read_questions
+from bench.engine.job import TEMPERATURE, TOP_P
+from bench.engine.models import Model
+from bench.engine.plan import Plan
+from bench.engine.report import print_verdicts
 
 from engine.errors import InputError, one_line
 from engine.options.declare import unknown_option

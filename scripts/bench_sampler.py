@@ -8,7 +8,8 @@ import importlib.util
 from pathlib import Path
 
 import torch
-from bench import gpu, machine, suites
+from bench.common import machine
+from bench.sampler import gpu, suites
 
 CPU_SUITES = {
     "peers": suites.peers,
@@ -52,7 +53,7 @@ def parse_arguments() -> argparse.Namespace:
 def native_peers() -> suites.Peers:
     if not importlib.util.find_spec("llama_cpp"):
         return {}
-    from bench import llama
+    from bench.sampler import llama
 
     return {suites.LLAMA: llama.sampler}
 
@@ -67,7 +68,7 @@ def run_on_cpu(args: argparse.Namespace) -> None:
         print(f"\n### {name}\n")
         figures = CPU_SUITES[name](plan)
         if figures and args.chart:
-            from bench import chart
+            from bench.sampler import chart
 
             chart.draw(figures, f"{hardware}; one thread, {args.rows} rows of float32", args.chart)
 

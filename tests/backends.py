@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 
-from engine import native
 from engine.sampling import cuda, reference
 from engine.sampling.output import SamplerOutput
 from engine.sampling.packing import PackedSettings
+from engine.system import native
 from tests import emulator
 
 EMULATED = [f"emulator-{order}" for order in emulator.ORDERS]

@@ -3,7 +3,8 @@
 import json
 from typing import NamedTuple
 
-from engine import cli, generate
+from engine import generate
+from engine.cli import main as cli
 
 
 class Run(NamedTuple):

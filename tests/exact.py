@@ -17,7 +17,7 @@ def threads(count):
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        with mock.patch("engine.threads._processors", lambda: count):
+        with mock.patch("engine.system.threads._processors", lambda: count):
             yield
     finally:
         torch.set_num_threads(before)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from engine import cli
+from engine.cli import main as cli
 from engine.sampling import SamplingBatch, sample
 from tests import tiny
 

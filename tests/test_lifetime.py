@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from engine import SamplingParams
-from engine.structured.lexicon import Lexicon
+from engine.structured.token_table import Lexicon
 from tests import tiny
 
 DRAFTS = [{}, {"draft": "self"}, {"draft": "ngram"}, {"dtype": "bfloat16"}]

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from engine.batch.input_row import InputRow
+from engine.batch.input.input_row import InputRow
 from engine.batch.worker import request_for
 from engine.console import counted
-from engine.request import RequestBuilder
+from engine.runtime.request import RequestBuilder
 
 
 def report(rows: Iterable[InputRow], builder: RequestBuilder) -> Iterator[str]:

@@ -11,24 +11,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from engine.batch import dry_run
-from engine.batch.input_row import InputRow
+from engine.batch.input.input_row import InputRow
+from engine.batch.input.rows import Rows
+from engine.batch.output.results import Resumable, Stream
+from engine.batch.output.resume import Settings
+from engine.batch.output.state import VERSION, JobState
 from engine.batch.progress import Tally, with_bar
-from engine.batch.ray_session import ray_session
-from engine.batch.results import Resumable, Stream
-from engine.batch.resume import Settings
-from engine.batch.rows import Rows
-from engine.batch.state import VERSION, JobState
+from engine.batch.ray.session import ray_session
 from engine.batch.worker import Worker
+from engine.cli.summary import summary
 from engine.console import counted, printable, say
 from engine.errors import InputError, warn
 from engine.extras import require_extra
 from engine.options.call import Call
-from engine.plan import Plan
-from engine.streams import is_stream, naming, open_stream, write_line
-from engine.summary import summary
+from engine.runtime.config import Plan
+from engine.system.streams import is_stream, naming, open_stream, write_line
 
 if TYPE_CHECKING:
-    from engine.batch.cluster import Cluster
+    from engine.batch.ray.cluster import Cluster
 
 
 class Job:
@@ -118,7 +118,7 @@ class Job:
         if not job.ray:
             return Worker(self._plan)
         stack.enter_context(ray_session(job.ray))
-        from engine.batch.cluster import Cluster
+        from engine.batch.ray.cluster import Cluster
 
         pinned = replace(self._call.engine, revision=self._revision, chat_date=str(self._plan.date))
         return Cluster(pinned, job.workers)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
-from engine.batch.records import Outline, outline
+from engine.batch.output.records import Outline, outline
 from engine.console import counted
 
 TERMINAL_SECONDS = 0.5

@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import starmap
 
-from engine.batch.input_row import InputRow
-from engine.batch.records import record_line
-from engine.core import Engine
-from engine.plan import Plan
-from engine.request import Request, RequestBuilder
-from engine.results import Result
+from engine.batch.input.input_row import InputRow
+from engine.batch.output.records import record_line
+from engine.outputs import Result
+from engine.runtime.config import Plan
+from engine.runtime.engine import Engine
+from engine.runtime.request import Request, RequestBuilder
 
 # Rows in flight, in units of max_batch_size. With fewer, one long row would drain the batch.
 WINDOW_BATCHES = 16

@@ -9,22 +9,22 @@ from itertools import chain
 
 from tqdm import tqdm
 
-from engine.batch.input_row import InputRow
-from engine.batch.rows import Rows
+from engine.batch.input.input_row import InputRow
+from engine.batch.input.rows import Rows
 from engine.batch.worker import request_for
 from engine.console import MISSED_THRESHOLD, SOME_FAILED, say
-from engine.core import Engine
 from engine.errors import InputError, warn
 from engine.evaluate import report, table
+from engine.evaluate.runs import SIDES, Run, Trial
 from engine.evaluate.scoring import Passage, Score, attempted_scores
 from engine.evaluate.setups import differences, with_model_defaults
-from engine.evaluate.trial import SIDES, Run, Trial
 from engine.options.call import Call
 from engine.options.evaluate import CompareOptions
 from engine.options.sampling import SamplingParams
-from engine.plan import Plan, require_one_tokenizer
-from engine.results import Result
-from engine.streams import write_line
+from engine.outputs import Result
+from engine.runtime.config import Plan, require_one_tokenizer
+from engine.runtime.engine import Engine
+from engine.system.streams import write_line
 
 TURN_BATCHES = 4  # the set-ups take turns, so that a change in the machine's load reaches both
 WARM_UP = SamplingParams(max_tokens=8, ignore_eos=True, seed=0)

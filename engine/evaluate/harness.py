@@ -15,12 +15,12 @@ from lm_eval.models.utils import postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 from tqdm import tqdm
 
-from engine.core import Engine
 from engine.errors import InputError, warn
 from engine.evaluate.harness_options import read_options, sampling_params
 from engine.evaluate.scoring import Passage, scores
-from engine.plan import Plan
-from engine.request import Request
+from engine.runtime.config import Plan
+from engine.runtime.engine import Engine
+from engine.runtime.request import Request
 
 T = TypeVar("T")
 

@@ -8,14 +8,14 @@ from functools import partial
 from tqdm import tqdm
 
 from engine.console import say
-from engine.core import Engine
 from engine.errors import InputError
 from engine.evaluate.scoring import Passage, perplexity_of, scores
 from engine.evaluate.text import Text
 from engine.options.engine import EngineOptions
 from engine.options.evaluate import PerplexityOptions
-from engine.plan import Plan
-from engine.streams import write_line
+from engine.runtime.config import Plan
+from engine.runtime.engine import Engine
+from engine.system.streams import write_line
 
 
 def run(text: Text, options: PerplexityOptions, engine_options: EngineOptions) -> int:

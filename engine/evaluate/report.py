@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from engine.batch.input_row import RowId
-from engine.core import Engine
-from engine.detokenizer import Vocabulary
+from engine.batch.input.input_row import RowId
 from engine.evaluate.paired import Change, paired_change
-from engine.evaluate.trial import Run, Trial
+from engine.evaluate.runs import Run, Trial
 from engine.options.evaluate import CompareOptions
+from engine.runtime.engine import Engine
+from engine.text.detokenizer import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import starmap
 from typing import NamedTuple
 
-from engine.core import Engine
 from engine.errors import InputError
-from engine.results import Result
+from engine.outputs import Result
+from engine.runtime.engine import Engine
 
 
 class Passage(NamedTuple):

@@ -15,7 +15,7 @@ from engine.options.evaluate import CompareOptions
 from engine.options.flags import CommandLine, as_flag, is_assignment
 from engine.options.input import InputOptions
 from engine.options.sampling import SamplingParams
-from engine.streams import check_output
+from engine.system.streams import check_output
 
 _GROUPS = {
     "comparison": CompareOptions,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
 
-from engine.batch.readers.source import decoded, errors_named, open_input, unzipped, valid_lines
+from engine.batch.input.source import decoded, errors_named, open_input, unzipped, valid_lines
 from engine.errors import InputError
 
 MAX_CHARACTERS = 2**24  # tokenizing this many at once takes gigabytes

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from engine.blocks import BLOCK_TOKENS
-from engine.modeling.layout import Layout
+from engine.modeling.forward_batch import Layout
+from engine.scheduling.block_manager import BLOCK_TOKENS
 
 QUERIES_AT_ONCE = 128  # bounds the scores held for a long prompt
 

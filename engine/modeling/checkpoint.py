@@ -16,7 +16,15 @@ from transformers import (
 
 from engine.errors import InputError, one_line, warn
 from engine.modeling.attention import Attention, LayerShape, ReferenceAttention
-from engine.modeling.description import (
+from engine.modeling.backends.cpu import abi
+from engine.modeling.backends.cpu.attention import NativeAttention
+from engine.modeling.backends.cpu.matrix import INT8_BYTES, held_dtype
+from engine.modeling.backends.cpu.model import LeanNetwork, is_lean
+from engine.modeling.backends.cuda.attention import gpu_attention
+from engine.modeling.backends.transformers.forward import Model, TransformersNetwork
+from engine.modeling.backends.transformers.packed import pack_linear_layers
+from engine.modeling.backends.transformers.probe import probe, rehearse, trial
+from engine.modeling.config import (
     context_of,
     end_and_start_ids,
     read_config,
@@ -24,18 +32,10 @@ from engine.modeling.description import (
     read_tokenizer,
     sampling_defaults,
 )
-from engine.modeling.files import ModelFiles
-from engine.modeling.forward import Model, TransformersNetwork
-from engine.modeling.gpu_attention import gpu_attention
-from engine.modeling.kernels import abi
-from engine.modeling.kernels.attention import NativeAttention
-from engine.modeling.kernels.matrix import INT8_BYTES, held_dtype
-from engine.modeling.lean.network import LeanNetwork, is_lean
-from engine.modeling.packed import pack_linear_layers
-from engine.modeling.probe import probe, rehearse, trial
-from engine.modeling.runner import Network, Runner
-from engine.native import UnavailableError
+from engine.modeling.hub import ModelFiles
+from engine.modeling.model_runner import Network, Runner
 from engine.sampling.packing import DTYPES
+from engine.system.native import UnavailableError
 
 # Older checkpoints store these tables, which follow from the config.
 _TABLES = re.compile(r"\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")

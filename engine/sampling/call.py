@@ -5,12 +5,12 @@ import struct
 
 from torch import Tensor
 
-from engine.native import Library, UnavailableError
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.output import SamplerOutput
 from engine.sampling.packing import DTYPES, RowSettings
+from engine.system.native import Library, UnavailableError
 
-# SampleCall of csrc/common/call.h: the logits, then the sequences' part, then the rows'.
+# SampleCall of csrc/sampler/call.h: the logits, then the sequences' part, then the rows'.
 _CALL = struct.Struct("Pqqqii PPPPqP PPPPiPqPPP")
 _LAYOUT = (_CALL.size, ctypes.sizeof(RowSettings))
 

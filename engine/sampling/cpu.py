@@ -1,13 +1,13 @@
-"""The binding of the fused C++ sampler in csrc/cpu."""
+"""The binding of the fused C++ sampler in csrc/sampler/cpu."""
 
 import torch
 from torch import Tensor
 
-from engine.native import UnavailableError, cpu_library
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.call import pack_call, require_layout
 from engine.sampling.output import SamplerOutput
-from engine.threads import start_kernel_threads
+from engine.system.native import UnavailableError, cpu_library
+from engine.system.threads import start_kernel_threads
 
 _CPU = torch.device("cpu")
 

@@ -1,4 +1,4 @@
-"""The binding of the fused CUDA sampler in csrc/cuda. It never waits for the device."""
+"""The binding of the fused CUDA sampler in csrc/sampler/cuda. It never waits for the device."""
 
 import ctypes
 import functools
@@ -8,13 +8,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from engine import native
 from engine.errors import InputError
-from engine.native import UnavailableError
 from engine.sampling import self_check
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.call import pack_call, require_layout
 from engine.sampling.output import SamplerOutput
+from engine.system import native
+from engine.system.native import UnavailableError
 
 
 class LaunchError(RuntimeError):

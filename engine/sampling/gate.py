@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.errors import warn
-from engine.results import Stats
+from engine.outputs import Stats
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.output import Status
 from engine.sampling.readback import Readback

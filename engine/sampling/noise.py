@@ -1,4 +1,4 @@
-"""A token's Exp(1) noise, in plain torch. csrc/common/noise.h is the kernels' copy.
+"""A token's Exp(1) noise, in plain torch. csrc/sampler/noise.h is the kernels' copy.
 
 A 32-bit word lives in an int64 here.
 """

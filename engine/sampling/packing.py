@@ -1,4 +1,4 @@
-"""Settings as the kernels read them. These structures mirror csrc/common/call.h."""
+"""Settings as the kernels read them. These structures mirror csrc/sampler/call.h."""
 
 from array import array
 from collections.abc import Iterable, Sequence

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.native import UnavailableError
 from engine.sampling import cpu, cuda, reference
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.output import SamplerOutput, Status
 from engine.sampling.packing import DTYPES, MAX_VOCAB_SIZE
+from engine.system.native import UnavailableError
 
 
 def sample(

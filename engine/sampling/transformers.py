@@ -14,7 +14,7 @@ from engine.errors import InputError, warn
 from engine.sampling import SamplingBatch, SamplingParams, Status, sample
 from engine.sampling.gate import CAUSES, first_illegal, passes
 from engine.sampling.generate_call import GenerateCall
-from engine.seeds import sample_key
+from engine.sampling.seeds import sample_key
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release, and by kind of model
 

@@ -6,13 +6,13 @@ they draw the same token.
 
 from torch import Tensor
 
-from engine.blocks import BLOCK_TOKENS, BlockPool
-from engine.drawer import Drawer
-from engine.modeling.layout import Feed
-from engine.running_batch import RunningBatch
+from engine.modeling.drawer import Drawer
+from engine.modeling.forward_batch import Feed
 from engine.sampling.gate import first_illegal
 from engine.sampling.readback import Readback
-from engine.scheduler import STEP_TOKENS, Work
+from engine.sampling.running_batch import RunningBatch
+from engine.scheduling.block_manager import BLOCK_TOKENS, BlockPool
+from engine.scheduling.scheduler import STEP_TOKENS, Work
 from engine.spec_decode.early_stop import EarlyStop
 from engine.spec_decode.proposal import Proposal
 from engine.structured.bitmask import as_bitmask, masks_along

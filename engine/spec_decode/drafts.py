@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from engine.blocks import BlockPool
-from engine.drawer import Drawer
-from engine.modeling.runner import Network
-from engine.plan import Plan
-from engine.spec_decode.auto_length import LENGTHS, AutoLength
+from engine.modeling.drawer import Drawer
+from engine.modeling.model_runner import Network
+from engine.runtime.config import Plan
+from engine.scheduling.block_manager import BlockPool
+from engine.spec_decode.draft_length import LENGTHS, AutoLength
 from engine.spec_decode.draft_model import DraftModel
 from engine.spec_decode.early_stop import EarlyStop
 from engine.spec_decode.ngram import NgramDraft

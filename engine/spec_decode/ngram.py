@@ -6,11 +6,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from engine.running_batch import RunningBatch
 from engine.sampling.gate import first_illegal
 from engine.sampling.packing import as_longs
 from engine.sampling.readback import Readback
-from engine.scheduler import Work
+from engine.sampling.running_batch import RunningBatch
+from engine.scheduling.scheduler import Work
 from engine.spec_decode.proposal import Proposal
 
 SIZES = (16, 8, 4, 3, 2, 1)  # the longest that recurs wins, and then its latest place

@@ -6,11 +6,11 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from engine.running_batch import RunningBatch
 from engine.sampling.gate import Draws
 from engine.sampling.packing import as_longs
 from engine.sampling.readback import Readback
-from engine.scheduler import Work
+from engine.sampling.running_batch import RunningBatch
+from engine.scheduling.scheduler import Work
 
 
 class Proposal:

@@ -4,7 +4,7 @@ So it never reads a prompt. It writes only the slots of this step's tokens, and 
 each of those again before it reads any.
 """
 
-from engine.scheduler import Work
+from engine.scheduling.scheduler import Work
 from engine.spec_decode.draft_model import DraftModel
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from engine.running_batch import RunningBatch
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.gate import Draws
-from engine.scheduler import Work
+from engine.sampling.running_batch import RunningBatch
+from engine.scheduling.scheduler import Work
 from engine.spec_decode.proposal import Proposal
 from engine.structured.bitmask import as_bitmask, masks_along
 

@@ -7,12 +7,12 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from engine.errors import InputError
-from engine.structured import trial
-from engine.structured.causes import cause_of
+from engine.structured import sandbox
+from engine.structured.error_messages import cause_of
 from engine.structured.keywords import keep_enforced
-from engine.structured.lexicon import Lexicon
 from engine.structured.narrowing import narrow
 from engine.structured.parts import Parts
+from engine.structured.token_table import Lexicon
 
 # As json.dumps writes it. Given free whitespace, a model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -30,7 +30,7 @@ def compile_form(form: str, value: Any, lexicon: Lexicon, forces_tokens: bool) -
         raise InputError("it is not valid Unicode") from None
     options = json.dumps({"no_forcing": not forces_tokens})
     grammar = LLMatcher.grammar_from_lark(f"%llguidance {options}\n{start}")
-    if len(start) > _HARMLESS and form != "choices" and not trial.survives(grammar):
+    if len(start) > _HARMLESS and form != "choices" and not sandbox.survives(grammar):
         raise InputError("it is too complex to compile")
     matcher = LLMatcher(lexicon.for_matcher, grammar, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()  # an empty language, or one too costly, shows only here

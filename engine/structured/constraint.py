@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from engine.structured.causes import cause_of
+from engine.structured.error_messages import cause_of
 
 
 class Grammar(NamedTuple):

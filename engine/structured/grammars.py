@@ -10,7 +10,7 @@ from engine.options.sampling import SamplingParams
 from engine.structured.constraint import Grammar
 
 if TYPE_CHECKING:
-    from engine.structured.lexicon import Lexicon
+    from engine.structured.token_table import Lexicon
 
 REMEMBERED = 64
 
@@ -41,7 +41,7 @@ class Grammars:
             if self._tokenizer is None:
                 raise InputError(f"{form} needs text, and the model has no tokenizer")
             require_extra("structured", "llguidance", form)
-            from engine.structured.lexicon import Lexicon
+            from engine.structured.token_table import Lexicon
 
             self._lexicon = Lexicon(self._tokenizer, self._vocab_size)
         return self._lexicon

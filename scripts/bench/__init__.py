@@ -1,1 +1,1 @@
-"""The parts of scripts/bench_sampler.py. scripts/bench_engine.py shares some."""
+"""The parts of the benchmarks."""

@@ -4,7 +4,7 @@ import os
 import threading
 
 from engine import SamplingParams
-from engine.batch.rows import Rows
+from engine.batch.input.rows import Rows
 from engine.options.command import CommandOptions
 from engine.options.input import InputOptions
 

@@ -8,11 +8,11 @@ import pytest
 import ray
 
 from engine import SamplingParams
-from engine.batch import cluster
-from engine.batch.input_row import InputRow
+from engine.batch.input.input_row import InputRow
+from engine.batch.ray import cluster
 from engine.errors import InputError
 from engine.options.engine import EngineOptions
-from engine.results import Stats
+from engine.outputs import Stats
 
 pytestmark = pytest.mark.filterwarnings("ignore:a Ray worker died")
 

@@ -12,11 +12,11 @@ from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chat
 
 from engine import SamplingParams
-from engine.batch.input_row import InputRow
+from engine.batch.input.input_row import InputRow
 from engine.batch.openai.requests import CHAT, COMPLETIONS, fill, is_request
 from engine.errors import InputError
-from engine.messages import Conversation
 from engine.options.command import CommandOptions
+from engine.text.messages import Conversation
 
 HELLO = [{"role": "user", "content": "Hi"}]
 PROMPTS = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "Hi"}}

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from engine import RayWorker
-from engine.batch import cluster
+from engine.batch.ray import cluster
 from engine.errors import InputError
 from tests import tiny
 from tests.batch import ray_kills

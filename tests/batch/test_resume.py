@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from engine.batch import worker
-from engine.batch.record_file import RecordFile
+from engine.batch.output.record_file import RecordFile
 from engine.modeling.checkpoint import Checkpoint
 from tests import tiny
 from tests.batch.apart import run_apart

@@ -1,20 +1,22 @@
-"""Builds csrc/cuda for the CPU, and puts it where the package expects a GPU."""
+"""Builds csrc/sampler/cuda for the CPU, and puts it where the package expects a GPU."""
 
 import contextlib
 import functools
 import os
 
-from engine import native
 from engine.sampling import cuda
+from engine.system import native
 from tests import native_builds
 
 ORDERS = ("forward", "reverse", "random")
 
 
-def build(source="csrc/cuda/library.cu", sanitize=False):
+def build(source="csrc/sampler/cuda/library.cu", sanitize=False):
     arguments = ["-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-Itests/emulator"]
     arguments += ["tests/emulator/scheduler.cpp", "-x", "c++", source]
-    return native_builds.build(arguments, ("csrc/common", "csrc/cuda", "tests/emulator"), sanitize)
+    return native_builds.build(
+        arguments, ("csrc/common", "csrc/sampler", "csrc/sampler/cuda", "tests/emulator"), sanitize
+    )
 
 
 @functools.cache

@@ -1,5 +1,5 @@
-// Stands in for CUDA's header, so that a C++ compiler builds csrc/cuda unchanged. It has only what
-// the kernel may use, so anything else fails to compile.
+// Stands in for CUDA's header, so that a C++ compiler builds csrc/sampler/cuda unchanged. It has
+// only what the kernel may use, so anything else fails to compile.
 #pragma once
 
 #include <cmath>

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.evaluate import text as text_file
 from engine.evaluate.perplexity import windows
-from engine.modeling.runner import Runner
-from engine.scheduler import STEP_TOKENS
+from engine.modeling.model_runner import Runner
+from engine.scheduling.scheduler import STEP_TOKENS
 from scripts.transformers_perplexity import perplexity as by_transformers
 from tests import command, tiny
 

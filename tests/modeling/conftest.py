@@ -1,6 +1,6 @@
 import pytest
 
-from engine import native
+from engine.system import native
 from tests import backends
 
 

@@ -4,13 +4,13 @@ import itertools
 
 import torch
 
-from engine.blocks import blocks_for
 from engine.modeling.attention import LayerShape, ReferenceAttention
-from engine.modeling.kernels.attention import NativeAttention
-from engine.modeling.kernels.matrix import Matrix
-from engine.modeling.kernels.pages import Arena
-from engine.modeling.kernels.program import Program
-from engine.modeling.layout import Feed, Layout
+from engine.modeling.backends.cpu.attention import NativeAttention
+from engine.modeling.backends.cpu.matrix import Matrix
+from engine.modeling.backends.cpu.program import Program
+from engine.modeling.forward_batch import Feed, Layout
+from engine.scheduling.block_manager import blocks_for
+from engine.system.pages import Arena
 
 CPU = torch.device("cpu")
 

@@ -7,9 +7,10 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 from transformers.pytorch_utils import Conv1D
 
-from engine import SamplingParams, native
+from engine import SamplingParams
 from engine.modeling.checkpoint import Checkpoint
-from engine.modeling.layout import Feed
+from engine.modeling.forward_batch import Feed
+from engine.system import native
 from tests import tiny
 
 CPU = torch.device("cpu")

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from engine.modeling import gpu_attention
 from engine.modeling.attention import LayerShape, ReferenceAttention, Scoring
-from engine.modeling.gpu_attention import BatchedAttention
-from engine.modeling.layout import Feed, Layout
+from engine.modeling.backends.cuda.attention import BatchedAttention, gpu_attention
+from engine.modeling.forward_batch import Feed, Layout
 
 # The interpreter computes with NumPy, which warns of the NaNs that these tests feed it.
 pytestmark = pytest.mark.filterwarnings("ignore:.*(invalid value|All-NaN):RuntimeWarning")
@@ -95,7 +94,5 @@ def test_a_kernel_that_does_not_compile_leaves_the_reference_and_says_so(monkeyp
 
     monkeypatch.setattr(BatchedAttention, "__call__", fail)
     with pytest.warns(RuntimeWarning, match="slow attention.*no C compiler"):
-        chosen = gpu_attention.gpu_attention(
-            [LayerShape(1, 8, 8)], 1, torch.float32, torch.device("cpu")
-        )
+        chosen = gpu_attention([LayerShape(1, 8, 8)], 1, torch.float32, torch.device("cpu"))
     assert type(chosen) is ReferenceAttention

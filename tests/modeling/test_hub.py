@@ -59,7 +59,7 @@ def hub(folder, tmp_path, monkeypatch):
             "cache_dir": tmp_path / "cache",
         }
         ours = partial(snapshot_download, token=False, **where)
-        monkeypatch.setattr("engine.modeling.files.snapshot_download", ours)
+        monkeypatch.setattr("engine.modeling.hub.snapshot_download", ours)
         yield
         server.shutdown()
 

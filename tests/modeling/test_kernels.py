@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from engine.blocks import BLOCK_TOKENS
 from engine.modeling.attention import LayerShape, Scoring
-from engine.modeling.kernels.matrix import Matrix
-from engine.modeling.kernels.pages import Arena
-from engine.modeling.kernels.program import Norm, Program
-from engine.modeling.layout import Feed
+from engine.modeling.backends.cpu.matrix import Matrix
+from engine.modeling.backends.cpu.program import Norm, Program
+from engine.modeling.forward_batch import Feed
+from engine.scheduling.block_manager import BLOCK_TOKENS
+from engine.system.pages import Arena
 from tests.exact import bits, threads
 from tests.modeling.kernel_calls import Texts, layout_of, linear, packed
 

@@ -7,7 +7,7 @@ from transformers.models.llama import modeling_llama
 
 from engine import LLM, SamplingParams
 from engine.modeling.attention import LayerShape
-from engine.modeling.kernels.cache import Cache
+from engine.modeling.backends.cpu.kv_cache import Cache
 from tests import tiny
 from tests.tiny import edit_config
 

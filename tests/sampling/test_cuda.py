@@ -7,7 +7,6 @@ import shutil
 import pytest
 import torch
 
-from engine import native
 from engine.sampling import (
     SamplingBatch,
     SamplingParams,
@@ -18,6 +17,7 @@ from engine.sampling import (
     self_check,
 )
 from engine.sampling.batch import GPU_HISTORY_ROOM
+from engine.system import native
 from tests.host_reads import host_reads
 
 PENALIZED = SamplingParams(seed=5, top_k=40, top_p=0.9, frequency_penalty=2, logit_bias={3: 1})

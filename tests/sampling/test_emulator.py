@@ -13,8 +13,8 @@ from tests import backends, emulator
 from tests.native_builds import ROOT, run_sanitized
 
 BARRIERS = [
-    f"csrc/cuda/{file.name}:{number}"
-    for file in sorted((ROOT / "csrc" / "cuda").iterdir())
+    f"csrc/sampler/cuda/{file.name}:{number}"
+    for file in sorted((ROOT / "csrc/sampler/cuda").iterdir())
     for number, line in enumerate(file.read_text().splitlines(), 1)
     if "__syncthreads()" in line
 ]

@@ -3,7 +3,7 @@
 import pytest
 
 from engine import LLM, SamplingParams
-from engine.modeling.layout import Feed
+from engine.modeling.forward_batch import Feed
 from engine.sampling import Status, cpu, cuda
 from engine.spec_decode.draft_model import DraftModel
 from tests import tiny

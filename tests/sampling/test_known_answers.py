@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine import native
 from engine.sampling import SamplingBatch, SamplingParams, noise, sample
+from engine.system import native
 from tests import backends
 
 

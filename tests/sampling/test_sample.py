@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
-from engine import native
 from engine.sampling import SamplingBatch, SamplingParams, Status, sample
 from engine.sampling.sampler import choose_backend
+from engine.system import native
 
 
 def seeded(rows, **settings):

@@ -5,8 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from engine import native
 from engine.console import quiet_transformers
+from engine.system import native
 from tests.soak import fuzz
 from tests.soak.rounds import soak
 

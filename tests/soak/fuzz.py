@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from engine import native
-from engine.modeling.kernels import cache, pages
+from engine.modeling.backends.cpu import kv_cache
+from engine.system import native, pages
 from tests import native_builds
 from tests.soak import fuzz_kernels, fuzz_sampler
 
@@ -19,8 +19,8 @@ _FLAGS = {
 
 
 def library(build):
-    sources = ["csrc/cpu/library.cpp", "csrc/cpu/model/library.cpp"]
-    folders = ("csrc/common", "csrc/cpu", "csrc/cpu/model")
+    sources = ["csrc/sampler/cpu/library.cpp", "csrc/model/cpu/library.cpp"]
+    folders = ("csrc/common", "csrc/sampler", "csrc/sampler/cpu", "csrc/model/cpu")
     return native_builds.build(["-pthread", *_FLAGS[build], *sources], folders, sanitize=True)
 
 
@@ -33,8 +33,8 @@ def main(path, build, seed, rows, shapes, then=None):
     native.supported_instruction_sets = lambda: (build,)
     native._load = lambda name: native.Library(path, name)
     # From the heap and of the exact size, so that ASan guards both ends.
-    cache.fresh_pages = lambda size: torch.zeros(size, dtype=torch.uint8)
-    pages.Arena.take = lambda _, size: cache.fresh_pages(size)
+    kv_cache.fresh_pages = lambda size: torch.zeros(size, dtype=torch.uint8)
+    pages.Arena.take = lambda _, size: kv_cache.fresh_pages(size)
 
     rng = random.Random(int(seed))
     torch.manual_seed(int(seed))

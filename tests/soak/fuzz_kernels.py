@@ -5,9 +5,9 @@ from collections import Counter
 import torch
 
 from engine.modeling.attention import LayerShape, Scoring
-from engine.modeling.kernels.abi import FORMATS
-from engine.modeling.kernels.program import Norm, Program
-from engine.modeling.layout import Feed
+from engine.modeling.backends.cpu.abi import FORMATS
+from engine.modeling.backends.cpu.program import Norm, Program
+from engine.modeling.forward_batch import Feed
 from tests.exact import bits, threads
 from tests.modeling.kernel_calls import Texts, layout_of, linear, packed
 from tests.soak.hostile import hostile_rows

@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 from tqdm import tqdm
 
-from engine.seeds import sample_key
+from engine.sampling.seeds import sample_key
 from tests import tiny
 from tests.soak.requests import CONTEXT, POISON, random_requests
 from tests.soak.saboteur import Saboteur

@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
-from engine import blocks, native
-from engine.modeling import layout
+from engine.modeling import forward_batch
 from engine.sampling import gate
+from engine.scheduling import block_manager
+from engine.system import native
 from tests.soak import fuzz, rounds
 
 
@@ -18,7 +19,7 @@ def test_a_short_soak_meets_every_kind_of_trouble_and_keeps_every_promise(tmp_pa
 
 def open_gate(patch):
     patch.setattr(gate, "passes", lambda ids, status, size: status == 0)
-    patch.setattr(layout, "first_illegal", lambda ids, size: None)
+    patch.setattr(forward_batch, "first_illegal", lambda ids, size: None)
     patch.setattr(gate.Draws, "token", lambda draws, row: int(draws._read(row)[2]) % 259)
 
 
@@ -27,11 +28,11 @@ def wrong_redraw(patch):
 
 
 def lost_block(patch):
-    def leaky(pool, sequence, release=blocks.BlockPool.release):
+    def leaky(pool, sequence, release=block_manager.BlockPool.release):
         release(pool, sequence)
         del pool._free[:1]
 
-    patch.setattr(blocks.BlockPool, "release", leaky)
+    patch.setattr(block_manager.BlockPool, "release", leaky)
 
 
 def leak(patch):

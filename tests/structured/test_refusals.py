@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from engine import SamplingParams, extras
 from engine.modeling.checkpoint import Checkpoint
 from engine.sampling.transformers import sampler
-from engine.structured import trial
+from engine.structured import sandbox
 from engine.structured.constraint import Constraint
 from tests import tiny
 from tests.command import run
@@ -92,7 +92,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused(plain, schema, cause):
     ids=lambda value: ascii(value)[:20],
 )
 def test_a_regex_that_cannot_be_enforced_is_refused(plain, regex, cause, monkeypatch):
-    monkeypatch.setattr(trial, "SECONDS", 1)
+    monkeypatch.setattr(sandbox, "SECONDS", 1)
     error = error_of(plain, regex=regex)
     assert cause in error and "\n" not in error and len(error) < 250
 

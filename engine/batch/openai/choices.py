@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from engine.batch.input_row import InputRow
-from engine.batch.strict_json import finite_logprob
-from engine.detokenizer import Detokenizer, Vocabulary
-from engine.results import Logprobs, Output, Result
+from engine.batch.input.input_row import InputRow
+from engine.batch.output.strict_json import finite_logprob
+from engine.outputs import Logprobs, Output, Result
+from engine.text.detokenizer import Detokenizer, Vocabulary
 
 
 def chat_choice(

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from engine.batch.input_row import InputRow
-from engine.batch.readers.values import plain
+from engine.batch.input.input_row import InputRow
+from engine.batch.input.values import plain
 from engine.errors import InputError
-from engine.messages import Conversation
 from engine.options.chat import ROW_CHAT_OPTIONS
 from engine.options.command import CommandOptions
 from engine.options.declare import Option, unknown_option
 from engine.options.kinds import Boolean, Integer, Kind
 from engine.options.sampling import FORMS, SamplingParams
+from engine.text.messages import Conversation
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"

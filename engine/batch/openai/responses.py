@@ -4,11 +4,11 @@ import hashlib
 import json
 from typing import Any
 
-from engine.batch.input_row import InputRow, RowId
+from engine.batch.input.input_row import InputRow, RowId
 from engine.batch.openai.choices import chat_choice, text_choices
 from engine.batch.openai.requests import CHAT
-from engine.detokenizer import Vocabulary
-from engine.results import Result
+from engine.outputs import Result
+from engine.text.detokenizer import Vocabulary
 
 _FINISH_REASONS = {"stop": "stop", "length": "length", "repetition": "length"}
 

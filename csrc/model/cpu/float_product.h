@@ -1,0 +1,62 @@
+// A few rows times one panel, in float32.
+#pragma once
+
+#include "model/cpu/matrix.h"
+
+namespace tokenrace::model {
+
+// The weights to fetch while a product runs: `distance` bytes past each part that it reads.
+struct Lookahead {
+  int64_t distance, loss;  // the distance shrinks by `loss` with each slice
+
+  template <class Part>
+  TOKENRACE_INLINE void fetch(const Part& part) const {
+    for (size_t offset = 0; offset < sizeof part; offset += kLineBytes) {
+      prefetch(reinterpret_cast<uintptr_t>(&part) + distance + offset);
+    }
+  }
+  void advance() { distance -= loss; }
+};
+
+template <class Element>
+struct FloatProduct {
+  using Slice = FloatSlice<Element>;
+  static constexpr int kMostRows = kLanes == 16 ? 12 : 6;  // two registers each
+
+  // One row's part of a slice.
+  struct Inputs {
+    float x[Slice::kInputs];
+
+    TOKENRACE_INLINE void set(const float* from, int64_t count) {
+      for (int i = 0; i < Slice::kInputs; i += kLanes) store(x + i, load_some(from + i, count - i));
+    }
+  };
+
+  // Each output is one chain of multiply-adds in the order of its inputs, for any kRows.
+  template <int kRows>
+  static void multiply(Slice slice, int64_t slices, const Inputs* inputs, Lookahead ahead,
+                       Floats (*results)[2]) {
+    Floats sums[kRows][2] = {};
+    for (; slices > 0; --slices, slice.advance(), ahead.advance(), inputs += kRows) {
+      auto parts = slice.parts;
+#pragma GCC unroll 2
+      for (int k = 0; k < Slice::kInputs; ++k) {
+        const Line<Element>& line = parts.take();
+        ahead.fetch(line);
+        const Floats low = line.vector(0), high = line.vector(1);
+        TOKENRACE_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          const Floats x = splat(inputs[row].x[k]);
+          sums[row][0] = multiply_add(x, low, sums[row][0]);
+          sums[row][1] = multiply_add(x, high, sums[row][1]);
+        }
+      }
+    }
+    TOKENRACE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      results[row][0] = sums[row][0], results[row][1] = sums[row][1];
+    }
+  }
+};
+
+}  // namespace tokenrace::model

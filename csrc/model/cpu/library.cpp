@@ -1,0 +1,120 @@
+// The C interface of the model kernels, which engine/modeling/backends/cpu calls.
+#include <cstdlib>
+#include <memory>
+
+#include "common/visibility.h"
+#include "model/cpu/attention.h"
+#include "model/cpu/linear.h"
+#include "model/cpu/pack.h"
+#include "model/cpu/row_steps.h"
+
+namespace tokenrace::model {
+namespace {
+
+// Allocated before the first step, so that none can fail.
+class Scratch {
+ public:
+  Scratch(const Step* steps, int64_t count, const Pass& pass, int threads) {
+    int64_t longest = 0, shared_bytes = 0;
+    for (int64_t row = 0; pass.positions && row < pass.tokens; ++row) {
+      longest = std::max(longest, pass.positions[row] + 1);
+    }
+    for (const Step* step = steps; step < steps + count; ++step) {
+      int64_t bytes = 0;
+      if (step->kind == kLinear) bytes = linear_scratch_bytes(*step, pass);
+      if (step->kind == kAttend) {
+        bytes = Attention::most_tiles(*step, pass) * sizeof(Attention::Start);
+      }
+      shared_bytes = std::max(shared_bytes, bytes);
+    }
+    scores_each = Attention::scratch_floats(longest);
+    const int64_t bytes = threads * scores_each * sizeof(float) + shared_bytes;
+    memory_.reset(static_cast<float*>(
+        std::aligned_alloc(kLineBytes, divide_up(bytes, kLineBytes) * kLineBytes)));
+    shared = memory_ ? scores() + threads * scores_each : nullptr;
+  }
+
+  float* scores() const { return memory_.get(); }
+
+  int64_t scores_each;  // for a thread
+  void* shared;         // a linear step's inputs, or where attention's tiles start
+
+ private:
+  std::unique_ptr<float, void (*)(void*)> memory_{nullptr, std::free};
+};
+
+// A few rows take less time than handing one to another thread.
+constexpr int64_t kRowsPerTask = 8;
+constexpr int64_t kPackedRowsPerTask = 64;
+
+// Calls visit with ranges of `size` rows.
+template <class Visit>
+void in_ranges(ThreadPool& pool, int64_t rows, int64_t size, const Visit& visit) {
+  pool.run(divide_up(rows, size), [&](int64_t task, int) {
+    visit(Range{task * size, std::min(rows, (task + 1) * size)});
+  });
+}
+
+void run(const Step& step, const Step* end, const Pass& pass, const Scratch& scratch,
+         ThreadPool& pool) {
+  const auto each_row = [&](auto function) {
+    in_ranges(pool, pass.rows(step), kRowsPerTask, [&](Range rows) {
+      for (int64_t row = rows.first; row < rows.end; ++row) function(step, pass, row);
+    });
+  };
+  switch (step.kind) {
+    case kEmbed:
+      return each_row(embed);
+    case kSelect:
+      return each_row(select);
+    case kNorm:
+      return each_row(norm);
+    case kAngles:
+      return each_row(angles);
+    case kRotate:
+      return each_row(rotate);
+    case kLinear: {
+      const Step* next =
+          std::find_if(&step + 1, end, [](const Step& each) { return each.kind == kLinear; });
+      return linear(step, pass, scratch.shared, pool, next < end ? &next->matrix : nullptr);
+    }
+    case kAttend:
+      auto* starts = static_cast<Attention::Start*>(scratch.shared);
+      return Attention(step, pass, scratch.scores(), scratch.scores_each, starts).run(pool);
+  }
+}
+
+}  // namespace
+
+// Python compares this with its own, since a stale library would misread every pointer.
+TOKENRACE_EXPORT int32_t tokenrace_model_layout() {
+  return sizeof(Step) << 16 | sizeof(Pass) << 8 | sizeof(Source);
+}
+
+TOKENRACE_EXPORT int64_t tokenrace_matrix_bytes(const Matrix* matrix) {
+  int64_t bytes = 0;
+  with_panels(*matrix, [&](const auto& panels) { bytes = panels.bytes(); });
+  return bytes;
+}
+
+// The matrix's memory starts as zeros.
+TOKENRACE_EXPORT void tokenrace_pack(const Matrix* matrix, const Source* source, int32_t threads) {
+  const DefaultFloatMode mode;
+  in_ranges(ThreadPool::with_threads(threads), source->rows, kPackedRowsPerTask,
+            [&](Range rows) { pack(*matrix, *source, rows); });
+}
+
+// Returns 0 if memory ran out, before any step.
+TOKENRACE_EXPORT int32_t tokenrace_run(const Step* steps, int32_t count, const Pass* pass,
+                                       int32_t threads) {
+  const DefaultFloatMode mode;
+  ThreadPool& pool = ThreadPool::with_threads(threads);
+  const Scratch scratch(steps, count, *pass, pool.threads());
+  if (!scratch.shared) return false;
+  for (const Step* step = steps; step < steps + count; ++step) {
+    if (pass->rows(*step) > 0) run(*step, steps + count, *pass, scratch, pool);
+  }
+  return true;
+}
+
+}  // namespace tokenrace::model

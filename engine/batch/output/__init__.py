@@ -1,0 +1,1 @@
+"""From results to a file of records that a later run can continue."""

@@ -1,0 +1,87 @@
+"""A result as a line of JSON. With no time or draft figure, equal logits give equal bytes."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from engine.batch.input.input_row import InputRow, RowId
+from engine.batch.openai import responses
+from engine.batch.output.strict_json import finite_logprob
+from engine.outputs import Logprobs, Result
+from engine.text.detokenizer import Vocabulary
+
+RECORD_START = b'{"id": '
+
+# Some readers take the first three for line ends, and UTF-8 cannot hold a lone surrogate.
+_UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
+
+
+class Outline(NamedTuple):
+    id: RowId
+    failed: bool
+    finish_reasons: list[str]
+    prompt_tokens: int
+    output_tokens: int  # of its longest sample; OpenAI's shape gives only their mean
+
+    def is_cut_by(self, context: int) -> str | None:
+        """The limit that one of its samples reached, if any did."""
+        if "length" not in self.finish_reasons:
+            return None
+        return "the context" if self.prompt_tokens + self.output_tokens >= context else "max_tokens"
+
+
+def record_line(row: InputRow, result: Result, model: str, vocabulary: Vocabulary) -> bytes:
+    record = (
+        responses.response(row, result, model, vocabulary) if row.endpoint else _record(row, result)
+    )
+    text = json.dumps(record, ensure_ascii=False, allow_nan=False)
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
+
+
+def outline(line: bytes) -> Outline:
+    record = json.loads(line.decode())
+    if "custom_id" in record:
+        return Outline(*responses.outline(record))
+    ends = [output["finish_reason"] for output in record["outputs"]]
+    longest = max(len(output["token_ids"]) for output in record["outputs"])
+    return Outline(
+        record["id"], record["error"] is not None, ends, record["prompt_tokens"], longest
+    )
+
+
+def _record(row: InputRow, result: Result) -> dict[str, Any]:
+    return {
+        "id": row.id,
+        "seed": result.seed,
+        "outputs": [
+            {
+                "text": output.text,
+                "token_ids": output.token_ids,
+                "finish_reason": output.finish_reason,
+                "stop_reason": output.stop_reason,
+                "logprobs": _positions(output.logprobs),
+            }
+            for output in result.outputs
+        ],
+        "prompt_tokens": len(result.prompt_token_ids),
+        "prompt_logprobs": _positions(result.prompt_logprobs),
+        "error": result.error and f"{row.place}: {result.error}",
+        "extra": row.extra,
+    }
+
+
+def _positions(positions: Sequence[Logprobs | None] | None) -> list[Any] | None:
+    return None if positions is None else [each and _entries(each) for each in positions]
+
+
+def _entries(logprobs: Logprobs) -> list[dict[str, Any]]:
+    return [
+        {
+            "token_id": token_id,
+            "logprob": finite_logprob(entry.logprob),
+            "rank": entry.rank,
+            "decoded_token": entry.decoded_token,
+        }
+        for token_id, entry in logprobs.items()
+    ]

@@ -1,0 +1,1 @@
+"""Jobs on Ray, and the engine in a Ray Data pipeline."""

@@ -1,0 +1,78 @@
+"""What the command does once its options are read: stream a prompt, or run a job."""
+
+import time
+from collections import Counter
+
+from engine.batch.input.row_maker import single_prompt
+from engine.batch.input.rows import Rows
+from engine.batch.input.source import read_prompt
+from engine.batch.job import Job
+from engine.batch.output.resume import resumed
+from engine.cli.summary import summary
+from engine.console import SOME_FAILED, quiet_transformers, say
+from engine.errors import InputError, warn
+from engine.options.call import Call
+from engine.options.sampling import SamplingParams
+from engine.runtime.config import Plan
+from engine.runtime.engine import Engine
+from engine.runtime.request import Request, RequestBuilder
+from engine.system.streams import open_stream
+
+
+def run(call: Call) -> int:
+    """Returns the exit status."""
+    quiet_transformers()
+    has_failures = _run_prompt(call) if call.command.input is None else _run_job(call)
+    return SOME_FAILED if has_failures else 0
+
+
+def _run_job(call: Call) -> bool:
+    call, data_columns = resumed(call)
+    with Rows(call.command, call.input, call.sampling, data_columns) as rows:
+        if rows.settings:
+            names = ", ".join(rows.settings)
+            say(f"read as settings: {names} (--no-row-settings turns that off)")
+        if rows.unread_settings:
+            say(f"kept as data: {', '.join(rows.unread_settings)} (--row-settings applies them)")
+        job = Job(call, rows)
+        if call.job.dry_run:
+            job.rehearse()
+            return False
+        return job.run().failed > 0
+
+
+def _run_prompt(call: Call) -> bool:
+    text = call.command.prompt or ""
+    if text == "-":
+        text = read_prompt(call.input.encoding)
+    prompt, params = single_prompt(text, call.command, call.input), call.sampling
+    plan = Plan(call.engine)
+    plan.check_call(call)
+    _sound_request(plan.request_builder(), prompt, params)  # before the wait for the weights
+    if params.logprobs is not None or params.prompt_logprobs is not None:
+        warn("logprobs are written only with --input")
+
+    engine = Engine(plan)
+    request = _sound_request(engine.requests, prompt, params)
+    start = time.perf_counter()
+    with open_stream("-") as out:
+        for piece in engine.pieces(request, between="\n---\n"):
+            out.write(piece.encode())
+            out.flush()
+    # The line is ended here, so that standard output holds the text and nothing else.
+    say()
+    result = request.result()
+    if result.error:
+        say(f"error: {result.error}")
+    ends = Counter(output.finish_reason for output in result.outputs if output.is_cut)
+    causes = {"length": f"cut by {request.limit.name}", "repetition": "cut in a loop"}
+    figures = summary(engine.stats, call, plan, start, request.seed, isinstance(prompt, str))
+    say(" | ".join([*(f"{count} {causes[end]}" for end, count in ends.items()), figures]))
+    return result.error is not None
+
+
+def _sound_request(builder: RequestBuilder, prompt: object, params: SamplingParams) -> Request:
+    request = builder.build(prompt, params)
+    if request.refusal:
+        raise InputError(request.refusal)
+    return request

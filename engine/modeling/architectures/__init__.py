@@ -1,0 +1,1 @@
+"""The model definitions: each turns a config into a graph."""

@@ -1,0 +1,1 @@
+"""The `cpu` backend: the binding of the kernels in csrc/model/cpu."""

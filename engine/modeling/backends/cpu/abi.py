@@ -1,0 +1,73 @@
+"""The structures of csrc/model/cpu/step.h, which says what each field means."""
+
+import ctypes
+from ctypes import Structure, c_float, c_int64, c_void_p, sizeof
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+from engine.system.native import UnavailableError, cpu_library
+
+FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
+
+Kind = IntEnum("Kind", "EMBED SELECT NORM ANGLES ROTATE LINEAR ATTEND", start=0)
+
+
+class Activation(IntEnum):
+    IDENTITY = 0
+    GELU = 1  # the tanh form
+    SILU_GATE = 2
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class Rows(Structure):
+    _fields_ = _fields((c_int64, "buffer column width stride"))
+
+
+class Matrix(Structure):
+    _fields_ = _fields((c_void_p, "panels"), (c_int64, "format outputs inputs is_gated"))
+
+
+class Source(Structure):
+    _fields_ = _fields(
+        (c_void_p, "data bias"), (c_int64, "format rows row_stride column_stride first")
+    )
+
+
+class Step(Structure):
+    _fields_ = _fields(
+        (c_int64, "kind only_wanted"),
+        (Rows, "source out"),
+        (c_int64, "adds"),
+        (Matrix, "matrix"),
+        (c_int64, "activation by_position"),
+        (c_void_p, "factors shifts"),
+        (c_int64, "size"),
+        (Rows, "keys values"),
+        (c_int64, "cache_offset window"),
+        (c_float, "scale softcap epsilon"),
+    )
+
+
+class Pass(Structure):
+    _fields_ = _fields(
+        (c_int64, "tokens wanted_tokens feeds"),
+        (c_void_p, "token_ids positions slots firsts wanted table_starts tables cache"),
+        (c_int64, "block_stride"),
+        (c_void_p, "buffers"),
+        (c_int64, "may_use_vnni"),
+    )
+
+
+def kernels() -> ctypes.CDLL:
+    """Raises UnavailableError if the library is missing or stale."""
+    functions = cpu_library().functions
+    layout = getattr(functions, "tokenrace_model_layout", lambda: None)()
+    if layout != sizeof(Step) << 16 | sizeof(Pass) << 8 | sizeof(Source):
+        raise UnavailableError("the native kernels are out of date; `pip install .` rebuilds them")
+    functions.tokenrace_matrix_bytes.restype = c_int64
+    return functions

@@ -1,0 +1,1 @@
+"""Paged attention in Triton, which the other backends use on a GPU."""

@@ -1,0 +1,1 @@
+"""The `transformers` backend: the fall-back for a model with no definition."""

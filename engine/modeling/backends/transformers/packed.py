@@ -1,0 +1,61 @@
+"""Puts the CPU kernels in the place of a Transformers model's linear layers."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from engine.errors import InputError
+from engine.modeling.backends.cpu.matrix import Matrix, by_output
+from engine.modeling.backends.cpu.program import Program
+from engine.modeling.backends.transformers.forward import Model
+from engine.system.pages import Arena, return_freed_pages
+
+
+class PackedLinear(torch.nn.Module):
+    def __init__(self, original: Model, quantize: bool, arena: Arena) -> None:
+        super().__init__()
+        weight = by_output(original, original.weight)
+        outputs, inputs = weight.shape
+        matrix = Matrix(outputs, inputs, torch.int8 if quantize else _narrowest(weight), arena)
+        matrix.fill(0, weight, original.bias)
+        program = Program()
+        self._program = program.finish(program.linear(program.given(inputs), matrix))
+        # Models ask a weight for its type or its device. One that reads it gets NaN, and is caught.
+        self.weight = weight.new_tensor(torch.nan).expand_as(original.weight)
+        self.bias = original.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        result = self._program.run(x.reshape(-1, x.shape[-1]))
+        return result.view(*x.shape[:-1], result.shape[1])
+
+
+@torch.no_grad()
+def pack_linear_layers(model: Model, quantize: bool, trial: Callable[[], Tensor]) -> int:
+    """Replaces the layers that `trial` calls, and returns the bytes that they now take."""
+    names = {m: name for name, m in model.named_modules() if type(m) in (torch.nn.Linear, Conv1D)}
+    called: set[str] = set()
+    hooks = [m.register_forward_pre_hook(lambda m, _: called.add(names[m])) for m in names]
+    before = trial()
+    for hook in hooks:
+        hook.remove()
+    names.clear()  # so that each original is freed in turn
+
+    arena = Arena()
+    for name in sorted(called):
+        model.set_submodule(name, PackedLinear(model.get_submodule(name), quantize, arena))
+        return_freed_pages()
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()  # one view of the file would keep all of it resident
+    if (before.isfinite() & trial().isnan()).any():
+        raise InputError("it both calls a linear layer and reads its weights")
+    return arena.used
+
+
+def _narrowest(weight: Tensor) -> torch.dtype:
+    """Transformers has widened the weights. The kernels widen as they go, and so read less."""
+    for dtype in (torch.bfloat16, torch.float16):
+        if all(torch.equal(rows.to(dtype).float(), rows) for rows in weight.split(256)):
+            return dtype
+    return torch.float32

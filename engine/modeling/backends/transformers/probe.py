@@ -1,0 +1,167 @@
+"""Checks at load that a model gives its own logits under our attention.
+
+Some model types accept a custom attention function, and then silently compute something else.
+Each check raises an InputError with the reason.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.errors import InputError
+from engine.modeling.attention import LayerShape, ReferenceAttention
+from engine.modeling.backends.transformers.forward import (
+    Model,
+    TransformersNetwork,
+    flat_forward,
+    use_our_attention,
+)
+from engine.modeling.forward_batch import Feed, Layout
+from engine.modeling.model_runner import Runner
+
+_APPLIED = {"scaling", "sliding_window", "softcap"}
+_HARMLESS = {
+    "dropout",
+    "is_causal",
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "return_dict",
+    "logits_to_keep",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+}
+_PROBE_TOKENS = 12
+
+
+class _Recorder:
+    """Stands in for attention, and notes what each layer asks of it."""
+
+    def __init__(self) -> None:
+        self.shapes: list[LayerShape] = []
+        self.windows: list[int | None] = []
+
+    def __call__(
+        self,
+        module: torch.nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        **keywords: Any,
+    ) -> Tensor:
+        passed = {name for name, given in keywords.items() if given is not None}
+        if ignored := passed - _APPLIED - _HARMLESS:
+            raise InputError(f"its attention needs {', '.join(sorted(ignored))}, which ours lacks")
+        if attention_mask is not None:
+            raise InputError("its attention makes a mask of its own")
+        if keywords.get("is_causal") is False or not getattr(module, "is_causal", True):
+            raise InputError("its attention is not causal")
+        # Llama 4 scales these queries by their place in the call, and too gently for the probe.
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            raise InputError("its attn_temperature_tuning does not read the positions of a batch")
+        self.shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3]))
+        self.windows.append(keywords.get("sliding_window"))
+        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+    def run(self, model: Model) -> None:
+        use_our_attention(model)
+        flat_forward(model, Layout.of([Feed([0], 0, [0], drawn=1)], 1, model.device), self)
+        layers = model.config.get_text_config().num_hidden_layers
+        if len(self.shapes) != layers:
+            raise InputError(
+                f"its {layers} layers call a replaceable attention function "
+                f"{len(self.shapes)} times, where once each is needed"
+            )
+
+
+def rehearse(skeleton: Model, context: int) -> list[LayerShape]:
+    """The checks that need no weights. Returns an estimate of the cache's shapes, or nothing."""
+    config = skeleton.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        raise InputError(f"it has layers of type {', '.join(sorted(others))}")
+    recorder = _Recorder()
+    try:
+        recorder.run(skeleton)
+    except InputError:
+        raise
+    except Exception:
+        # A layer that looks at its values, such as a router of experts, cannot run without
+        # weights. `probe` repeats every check with them.
+        recorder.shapes = recorder.shapes[:1] * config.num_hidden_layers
+    _check_windows(config, recorder.windows, context)
+    return recorder.shapes
+
+
+def probe(model: Model, vocab_size: int, context: int) -> list[LayerShape]:
+    """Moves a model from its own attention to ours, and returns the cache's shapes."""
+    token_ids = _probe_ids(model, vocab_size, min(_PROBE_TOKENS, context))
+    with torch.inference_mode():
+        own = model(input_ids=torch.tensor([token_ids], device=model.device), use_cache=False)
+
+    recorder = _Recorder()
+    recorder.run(model)
+    _check_windows(model.config.get_text_config(), recorder.windows, context)
+
+    # The second chunk comes after another sequence, which shows a layer that mixes neighbours.
+    runner = _reference_runner(model, recorder.shapes, vocab_size, blocks=2)
+    half = len(token_ids) // 2
+    first = runner.forward([Feed(token_ids[: half or 1], 0, [0], drawn=half)])
+    other = Feed(token_ids[::-1], 0, [1])
+    second = runner.forward([other, Feed(token_ids[half:], half, [0], len(token_ids) - half)])
+    _check_logits(torch.cat([first, second]), own.logits[0, :, :vocab_size], model.dtype)
+    return recorder.shapes
+
+
+def trial(model: Model, shapes: list[LayerShape], vocab_size: int, context: int) -> Tensor:
+    """Some logits of a model that has passed the probe."""
+    token_ids = _probe_ids(model, vocab_size, min(_PROBE_TOKENS, context))
+    runner = _reference_runner(model, shapes, vocab_size, blocks=1)
+    return runner.forward([Feed(token_ids, 0, [0], drawn=len(token_ids))])
+
+
+def _reference_runner(
+    model: Model, shapes: list[LayerShape], vocab_size: int, blocks: int
+) -> Runner:
+    attention = ReferenceAttention(shapes, blocks, model.dtype, model.device)
+    return Runner(TransformersNetwork(model), attention, vocab_size, model.device)
+
+
+def _probe_ids(model: Model, vocab_size: int, count: int) -> list[int]:
+    """Ids spread over the vocabulary. One with a broken embedding would hide any difference."""
+    spread = [(place * 7919 + 3) % vocab_size for place in range(2 * count)]
+    sound = model.get_input_embeddings().weight[spread].isfinite().all(1).tolist()
+    return [token for token, ok in zip(spread, sound, strict=True) if ok][:count] or spread[:count]
+
+
+def _check_windows(config: Any, passed: list[int | None], context: int) -> None:
+    """A window that lives only in the model's own mask is too long for the probe to notice."""
+    window = getattr(config, "sliding_window", None)
+    is_stray = not hasattr(type(config), "sliding_window")  # its family reads no such setting
+    if not window or is_stray or window >= context or not passed:
+        return
+    if kinds := getattr(config, "layer_types", None):
+        layers = zip(kinds, passed, strict=False)
+        all_passed = all(given or kind != "sliding_attention" for kind, given in layers)
+    else:
+        all_passed = any(passed)
+    if not all_passed:
+        raise InputError(
+            f"it hides its sliding window from attention; set max_model_len to {window} or less"
+        )
+
+
+def _check_logits(ours: Tensor, own: Tensor, dtype: torch.dtype) -> None:
+    if ours.shape != own.shape:
+        raise InputError("it does not honour logits_to_keep")
+    finite = own.isfinite()
+    error = (ours.float() - own.float())[finite].norm()
+    scale = own.float()[finite].norm()
+    tolerance = {torch.float16: 0.03, torch.bfloat16: 0.2}.get(dtype, 2e-3)
+    if not error <= tolerance * scale:
+        raise InputError(
+            f"under paged attention its logits differ from its own by {error / scale:.2%}"
+        )

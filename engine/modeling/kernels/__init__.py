@@ -1,1 +1,0 @@
-"""The binding of the CPU kernels in csrc/cpu/model."""

@@ -1,1 +1,0 @@
-"""The common families, defined on the CPU kernels. Transformers only describes them."""

@@ -1,0 +1,1 @@
+"""The engine: its config, requests, the step loop and one decode step."""

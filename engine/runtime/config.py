@@ -1,0 +1,154 @@
+"""All that follows from the options before any weights load, so that a bad call fails early."""
+
+import datetime
+
+import torch
+
+from engine.errors import InputError, warn
+from engine.modeling.checkpoint import Checkpoint
+from engine.options.call import Call
+from engine.options.engine import EngineOptions
+from engine.runtime.request import RequestBuilder
+from engine.sampling.sampler import choose_backend
+from engine.scheduling.block_manager import BLOCK_TOKENS, blocks_for
+from engine.scheduling.limits import Capacity
+from engine.structured.grammars import Grammars
+from engine.system.memory import cache_tokens, device_memory, host_memory
+from engine.text.detokenizer import Vocabulary
+from engine.text.prompts import PromptEncoder
+
+SPARE_TOKENS = 1024  # of finished texts, for which the prefix cache may take more memory
+LOSSY_DRAFT_TOKENS = 4  # in place of auto, under which the text would depend on the clock
+RESULT_SHARE = 2 / 3  # of the host's memory that the weights and the cache leave
+LEAST_RESULT_BYTES = 64 << 20  # beside a cache that was asked to take all
+
+
+class Plan:
+    def __init__(self, options: EngineOptions, memory: int | None = None, sharers: int = 1) -> None:
+        """`memory` stands in for the device's, which this many engines are to share."""
+        self.options = options
+        self.device = device = _choose_device(options)
+        model, limit = str(options.model), options.max_model_len
+        in_int8 = options.quantize == "int8"
+        self.target = Checkpoint(
+            "model",
+            model,
+            options.revision,
+            options.dtype,
+            device,
+            limit,
+            in_int8,
+            options.tokenizer,
+        )
+        self.backend = choose_backend(options.sampler, device, self.target.vocab_size)
+        self.context = self.target.context
+        if limit is not None and limit > self.context:
+            raise InputError(f"max_model_len is {limit}, but model {model} takes {self.context}")
+        self.draft = self._choose_draft()
+        self.candidate_window = None  # unless drafted candidates may win, which is lossy
+        self.draft_tokens = None if options.draft_tokens == "auto" else int(options.draft_tokens)
+        if options.is_lossy:
+            self.candidate_window = min(options.candidate_window, self.target.vocab_size)
+            self.draft_tokens = self.draft_tokens or LOSSY_DRAFT_TOKENS
+        self.checkpoints = [self.target]
+        if self.draft and self.draft is not self.target:
+            self.checkpoints.insert(0, self.draft)  # the smaller fails sooner
+        self.date = datetime.date.fromisoformat(options.chat_date or str(datetime.date.today()))
+        self.encoder = PromptEncoder(
+            self.target.tokenizer,
+            self.target.bos_token_id,
+            self.context,
+            self.date,
+            self.target.end_token_ids,
+        )
+        self._grammars = Grammars(self.target.tokenizer, self.target.vocab_size)
+        # A GPU's cache takes its memory at once, and a size that was asked for is there to use.
+        is_elastic = device.type == "cpu" and options.kv_cache_tokens is None
+        self.spare_blocks = blocks_for(SPARE_TOKENS) if is_elastic else None
+        self._memory = (memory or device_memory(device)) // sharers
+        self._host_memory = (memory or host_memory()) // sharers
+        self._cache_tokens()  # refuses a cache that cannot fit
+
+    def check_call(self, call: Call) -> None:
+        """Refuses what would fail every request of a command."""
+        if call.command.wants_chat:
+            self.encoder.chat.template(call.command.chat_options)
+        self.request_builder().check_settings(call.sampling)
+
+    def request_builder(self, result_copies: int = 1) -> RequestBuilder:
+        """`result_copies` is how many times its size a result takes on its way out."""
+        cache, spare = self._cache_tokens(), self._host_memory
+        if self.device.type == "cpu":
+            spare -= self._weight_bytes + cache * self._cache_bytes_per_token
+        for_results = int(spare * RESULT_SHARE / result_copies)
+        return RequestBuilder(
+            self.encoder,
+            Vocabulary(self.target.tokenizer),
+            self._grammars,
+            Capacity(
+                self.context, cache, max(for_results, LEAST_RESULT_BYTES), self.target.vocab_size
+            ),
+            self.target.end_token_ids,
+            self.target.sampling_defaults,
+        )
+
+    def _choose_draft(self) -> Checkpoint | None:
+        options, target = self.options, self.target
+        name = options.draft
+        if name is None or name in ("none", "ngram"):
+            return None
+        in_int8 = options.draft_quantize == "int8"
+        if options.draft_quantize == "auto":
+            in_int8 = target.can_quantize or name == "self"
+        if name == "self":
+            if in_int8 and not target.can_quantize:
+                raise InputError(f"draft self is an 8-bit copy of the model: {target.obstacle}")
+            if not in_int8 or options.quantize == "int8":
+                warn("draft self cannot pay, since it is no smaller than the model")
+                return target
+            return target.as_own_draft(str(options.model))
+        draft = Checkpoint("draft", name, None, options.dtype, self.device, self.context, in_int8)
+        require_one_tokenizer(target, draft, but_for_added=True)
+        return draft
+
+    def _cache_tokens(self) -> int:
+        """Its default rests on estimated shapes until the checkpoints are loaded."""
+        return cache_tokens(
+            self.options.kv_cache_tokens,
+            self.options.max_batch_size * blocks_for(self.context) * BLOCK_TOKENS,
+            self._weight_bytes,
+            self._cache_bytes_per_token,
+            self.device,
+            self._memory,
+        )
+
+    @property
+    def _weight_bytes(self) -> int:
+        return sum(each.weight_bytes for each in self.checkpoints)
+
+    @property
+    def _cache_bytes_per_token(self) -> int:
+        cached = [self.target] if self.options.draft == "self" else self.checkpoints
+        return sum(each.cache_bytes_per_token for each in cached)
+
+
+def _choose_device(options: EngineOptions) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device = torch.device(name := options.device_given(gpus))
+    if device.type == "cuda" and (device.index or 0) >= gpus:
+        raise InputError(f"device is {name}, but torch finds {gpus} GPUs")
+    return torch.empty(0, device=device).device  # resolves "cuda" to "cuda:0"
+
+
+def require_one_tokenizer(
+    target: Checkpoint, other: Checkpoint, but_for_added: bool = False
+) -> None:
+    """A draft may differ in its added tokens, since a wrong proposal costs only time."""
+    if target.tokenizer is None or other.tokenizer is None:
+        return
+    pair = target.tokenizer, other.tokenizer
+    differing = {token for _, token in pair[0].get_vocab().items() ^ pair[1].get_vocab().items()}
+    if but_for_added:
+        differing -= {token for each in pair for token in each.added_tokens_decoder}
+    if differing:
+        raise InputError(f"{other.label} and {target.label} have different tokenizers")

@@ -1,0 +1,163 @@
+"""A request is a prompt and its settings. It becomes n sequences, or fails alone."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from engine.errors import InputError
+from engine.options.sampling import SamplingParams
+from engine.outputs import Logprobs, Output, Result
+from engine.sampling.batch import largest_setting_id
+from engine.sampling.gate import first_illegal
+from engine.sampling.seeds import random_seed, sample_keys
+from engine.scheduling.limits import Capacity, Limit
+from engine.scheduling.sequence import Sequence
+from engine.structured.constraint import Constraint
+from engine.structured.grammars import Grammars
+from engine.text.detokenizer import Detokenizer, Vocabulary
+from engine.text.messages import Conversation
+from engine.text.prompts import PromptEncoder
+from engine.text.turn_end import TurnEnd
+
+
+@dataclass
+class Request:
+    """A sequence holds a copy of the prompt, so each is made when its turn comes, and is dropped
+    once `collect` has its output."""
+
+    params: SamplingParams
+    seed: int
+    prompt_ids: list[int] = field(default_factory=list)
+    sequences: Iterator[Sequence] = field(default_factory=lambda: iter(()))
+    unfinished: int = 0
+    limit: Limit = field(default_factory=Limit)
+    refusal: str | None = None
+    _outputs: dict[int, Output] = field(default_factory=dict)
+    _errors: dict[tuple[bool, int], str] = field(default_factory=dict)
+    _prompt_logprobs: list[Logprobs | None] | None = None
+
+    def refuse(self, cause: str) -> None:
+        self.refusal, self.sequences, self.unfinished = cause, iter(()), 0
+
+    def collect(self, sequence: Sequence) -> None:
+        self._outputs[sequence.index] = sequence.output()
+        self.unfinished -= 1
+        if sequence.error:  # a failure goes before a cut
+            self._errors[sequence.finish_reason != "error", sequence.index] = sequence.error
+        if sequence.params.prompt_logprobs is not None:
+            self._prompt_logprobs = sequence.prompt_logprobs
+
+    def result(self) -> Result:
+        if self.refusal:
+            outputs = [Output("", [], "error") for _ in range(self.params.n)]
+            return Result(self.prompt_ids, outputs, self.seed, self.refusal, refused=True)
+        outputs = [self._outputs[index] for index in sorted(self._outputs)]
+        error = self._errors[min(self._errors)] if self._errors else None
+        return Result(self.prompt_ids, outputs, self.seed, error, self._prompt_logprobs)
+
+
+@dataclass(frozen=True)
+class RequestBuilder:
+    """Knows all that a request must satisfy before the step loop sees it."""
+
+    encoder: PromptEncoder
+    vocabulary: Vocabulary
+    grammars: Grammars
+    capacity: Capacity
+    end_token_ids: tuple[int, ...]
+    model_defaults: Mapping[str, float]
+
+    @property
+    def vocab_size(self) -> int:
+        return self.capacity.vocab_size
+
+    def build(
+        self, prompt: object, params: SamplingParams, echoes: bool = False, unscored: int = 1
+    ) -> Request:
+        """With `echoes`, each sample's record repeats the prompt. Its first `unscored` tokens get
+        no logprobs."""
+        request = Request(params, random_seed() if params.seed is None else params.seed)
+        max_tokens = params.token_limit(isinstance(prompt, Conversation))
+        try:
+            request.prompt_ids = ids = self.encoder.encode(prompt)
+            self._check_ids(ids, "the prompt")
+            self.check_settings(params)
+            copies = params.n if echoes else 1
+            request.limit = self.capacity.limit(params, max_tokens, len(ids), copies)
+        except InputError as error:
+            request.refuse(str(error))
+            return request
+
+        stop_loops = max_tokens is None if params.stop_loops is None else params.stop_loops
+        changes = {"stop_loops": stop_loops, **params.taken_from(self.model_defaults)}
+        turn_end = None
+        if isinstance(prompt, Conversation) and not (params.ignore_eos or params.form):
+            turn_end = self.encoder.chat.turn_end(prompt.options)
+        keys, limit = sample_keys(request.seed, ids), request.limit
+        request.sequences = self._sequences(ids, params, changes, keys, limit, turn_end, unscored)
+        request.unfinished = params.n
+        return request
+
+    def scoring(self, token_ids: Collection[int], scored: int) -> Request:
+        """A request for the logprobs of the last `scored` tokens, with no logits before theirs.
+
+        The last token is drawn as the only one allowed. It is never fed, so it needs no room.
+        """
+        if not scored:
+            return Request(SamplingParams(), seed=0)  # with no sequence, it is done
+        *prompt, last = token_ids
+        params = SamplingParams(
+            temperature=0,
+            allowed_token_ids=[last],
+            max_tokens=1,
+            ignore_eos=True,
+            logprobs=0,
+            prompt_logprobs=0,
+        )
+        own = self.capacity
+        roomier = replace(own, context=own.context + 1, cache_tokens=own.cache_tokens + 1)
+        builder = replace(self, capacity=roomier)
+        return builder.build(prompt, params, unscored=len(token_ids) - scored)
+
+    def check_settings(self, params: SamplingParams) -> None:
+        token, name = largest_setting_id(params)
+        self._check_ids([max(token, 0)], name)
+        if params.stop and not self.vocabulary.has_text:
+            raise InputError("stop needs text, and the model has no tokenizer")
+        self.grammars.of(params, self._stop_ids(params))
+
+    def _check_ids(self, token_ids: list[int], source: str) -> None:
+        if (token := first_illegal(token_ids, self.vocab_size)) is not None:
+            raise InputError(f"{source} has token id {token}, outside 0 to {self.vocab_size - 1}")
+
+    def _sequences(
+        self,
+        prompt_ids: list[int],
+        params: SamplingParams,
+        changes: Mapping[str, object],
+        keys: Iterator[int],
+        limit: Limit,
+        turn_end: TurnEnd | None,
+        unscored: int,
+    ) -> Iterator[Sequence]:
+        stop_ids = self._stop_ids(params)
+        grammar = self.grammars.of(params, stop_ids)
+        before = grammar.lead_in if grammar else prompt_ids
+        shared = {**changes, "max_tokens": limit.tokens, "stop_token_ids": list(stop_ids)}
+        for index in range(params.n):
+            scored = params.prompt_logprobs if index == 0 else None
+            own = params.overridden(shared | {"seed": next(keys), "prompt_logprobs": scored})
+            text = Detokenizer(self.vocabulary, before, params.skip_special_tokens)
+            constraint = Constraint(grammar) if grammar else None
+            sequence = Sequence(prompt_ids, own, stop_ids, text, constraint, limit, index, turn_end)
+            sequence.prompt_logprobs *= unscored
+            yield sequence
+
+    def _stop_ids(self, params: SamplingParams) -> dict[int, str | int | None]:
+        """Each token that ends the text, to its stop_reason."""
+        stop_ids: dict[int, str | int | None] = {}
+        if not params.ignore_eos:
+            stop_ids |= dict.fromkeys(self.end_token_ids)
+        for stop in params.stop:
+            if (token := self.vocabulary.special_ids.get(stop, self.vocab_size)) < self.vocab_size:
+                stop_ids[token] = stop
+        return stop_ids | {token: token for token in params.stop_token_ids}

@@ -1,0 +1,149 @@
+"""Who holds which blocks of the cache. Target and draft use the same block numbers."""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+
+from engine.scheduling.prefix_cache import NO_TEXT, Key, PrefixCache
+from engine.scheduling.sequence import Sequence
+
+BLOCK_TOKENS = 16
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass
+class Table:
+    """One sequence's blocks. The counts are of leading ones."""
+
+    blocks: list[int] = field(default_factory=list)
+    reused: int = 0  # others computed these
+    listed: int = 0  # the prefix cache knows the text of these
+    name: int = NO_TEXT  # by this name
+
+
+class BlockPool:
+    """A block is untouched, free, held by some sequences, or idle: kept for its text alone.
+
+    Untouched memory is taken only while at most `spare` blocks are idle. Each change is so ordered
+    that Ctrl-C can at worst lose a block, and the next empty pool recovers that.
+    """
+
+    def __init__(self, blocks: int, shares_prefixes: bool, spare: int) -> None:
+        self.size, self._spare = blocks, spare
+        self.shares_prefixes = shares_prefixes
+        self.tables: dict[Sequence, Table] = {}
+        self._start_afresh()
+
+    @property
+    def held_tokens(self) -> int:
+        return len(self._holders) * BLOCK_TOKENS
+
+    def table(self, sequence: Sequence) -> Table:
+        if sequence not in self.tables:
+            if not self.tables and (self._holders or self._available < self.size):
+                self._start_afresh()
+            self.tables[sequence] = Table()
+        return self.tables[sequence]
+
+    def next_key(self, sequence: Sequence, end: int) -> Key | None:
+        """That of its first block that is not listed, if the tokens before `end` fill that."""
+        table = self.table(sequence)
+        start = table.listed * BLOCK_TOKENS
+        if not self.shares_prefixes or end < start + BLOCK_TOKENS:
+            return None
+        return table.name, tuple(sequence.token_ids[start : start + BLOCK_TOKENS])
+
+    def reuse(self, sequence: Sequence) -> Key | None:
+        """Gives a sequence with no blocks of its own all that the prefix cache has of its text.
+
+        Returns the key of the block that it could use next.
+        """
+        table = self.table(sequence)
+        while key := self.next_key(sequence, sequence.skippable):
+            if (entry := self._prefixes.find(key)) is None:
+                break
+            self._idle.pop(entry.block, None)
+            self._hold(table, entry.block)
+            table.reused = table.listed = len(table.blocks)
+            table.name = entry.name
+            sequence.cached = table.reused * BLOCK_TOKENS
+        return key
+
+    def reserve(self, sequence: Sequence, tokens: int) -> bool:
+        """Gives the sequence room for this many tokens in all, unless too few blocks are left."""
+        table = self.table(sequence)
+        missing = blocks_for(tokens) - len(table.blocks)
+        if missing > 0 and missing > self._available:
+            return False
+        for _ in range(missing):
+            self._hold(table, self._take())
+        return True
+
+    def publish(self, sequence: Sequence) -> None:
+        """Lists its whole blocks. Call it once a step has shown that they give sound logits."""
+        table = self.tables[sequence]
+        while key := self.next_key(sequence, sequence.cached):
+            table.name = self._prefixes.add(key, table.blocks[table.listed]).name
+            table.listed += 1
+
+    def share_draft(self, sequence: Sequence) -> None:
+        """Notes the blocks whose draft half it has filled, and skips those that others have."""
+        blocks, filled = self.tables[sequence].blocks, sequence.draft_cached // BLOCK_TOKENS
+        self._drafted.update(blocks[:filled])
+        while blocks[filled] in self._drafted:
+            filled += 1
+            sequence.draft_cached = filled * BLOCK_TOKENS
+
+    def release(self, sequence: Sequence) -> None:
+        """The next owner writes each slot before it reads it, so nothing needs clearing."""
+        sequence.cached = sequence.draft_cached = 0
+        table = self.tables.pop(sequence, Table())
+        if sequence.finish_reason == "error":
+            self._withdraw(table)
+        for block in reversed(table.blocks):  # so that a text is evicted from its end
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]
+                if block in self._prefixes:
+                    self._idle[block] = None
+                else:
+                    self._free.append(block)
+
+    @property
+    def _available(self) -> int:
+        return self.size - self._touched + len(self._free) + len(self._idle)
+
+    def _start_afresh(self) -> None:
+        self._prefixes = PrefixCache()
+        self._drafted: set[int] = set()  # the draft's half of these is full
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._free: list[int] = []
+        self._holders: Counter[int] = Counter()
+        self._touched = 0
+
+    def _hold(self, table: Table, block: int) -> None:
+        self._holders[block] += 1
+        table.blocks.append(block)
+
+    def _take(self) -> int:
+        if self._free:
+            block = self._free.pop()
+        elif self._touched < self.size and len(self._idle) <= self._spare:
+            block = self._touched
+            self._touched += 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            self._prefixes.remove(block)
+        self._drafted.discard(block)
+        return block
+
+    def _withdraw(self, failed: Table) -> None:
+        """Nothing that a failed sequence wrote is read again: those who share it start over."""
+        self._drafted.difference_update(failed.blocks)
+        own = set(failed.blocks[failed.reused :])
+        for block in own:
+            self._prefixes.remove(block)
+        for other in [each for each, table in self.tables.items() if own & {*table.blocks}]:
+            self.release(other)

@@ -1,0 +1,154 @@
+"""One sample of one prompt: its tokens, its text, and when it stops."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from engine.options.sampling import SamplingParams
+from engine.outputs import Logprobs, Output
+from engine.scheduling.limits import Limit
+from engine.structured.constraint import Constraint
+from engine.text.detokenizer import Detokenizer
+from engine.text.stops import find_stop, is_loop, safe_length
+from engine.text.turn_end import TurnEnd
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt_ids: list[int]
+    params: SamplingParams  # with this sample's key as its seed, and a number as max_tokens
+    stop_ids: Mapping[int, str | int | None]  # each token that ends the text, to its stop_reason
+    detokenizer: Detokenizer
+    constraint: Constraint | None = None  # dropped at the end, with its matcher's memory
+    limit: Limit = field(default_factory=Limit)  # what its max_tokens stands for
+    index: int = 0  # among its request's samples
+    turn_end: TurnEnd | None = None
+
+    token_ids: list[int] = field(init=False)  # the prompt, then the output
+    # The leading tokens that each model's cache holds. Rolling back is lowering these.
+    cached: int = 0
+    draft_cached: int = 0
+
+    text: str = ""
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    error: str | None = None
+    _turn_end_matched: int = 0
+    _before_turn_end: int = 0  # the length of the text where that match began
+
+    def __post_init__(self) -> None:
+        self.token_ids = list(self.prompt_ids)
+
+    @property
+    def output_ids(self) -> list[int]:
+        return self.token_ids[len(self.prompt_ids) :]
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - len(self.prompt_ids)
+
+    @property
+    def room(self) -> int:
+        """The tokens that it may still generate."""
+        return (self.params.max_tokens or 0) - self.generated
+
+    @property
+    def skippable(self) -> int:
+        """The leading tokens whose logits it does not need."""
+        scored = len(self.prompt_logprobs)
+        is_scoring = self.params.prompt_logprobs is not None and scored < len(self.prompt_ids)
+        return (scored if is_scoring else len(self.token_ids)) - 1
+
+    @property
+    def settled_text(self) -> str:
+        """The start of the text that no later token can change."""
+        if self.finish_reason:
+            return self.text
+        text = self.text[: self._before_turn_end] if self._turn_end_matched else self.text
+        return text[: safe_length(text, self.params.stop)]
+
+    def append(self, token_id: int, logprobs: Logprobs | None) -> None:
+        self.token_ids.append(token_id)
+        if logprobs is not None:
+            self.logprobs.append(logprobs)
+        if token_id in self.stop_ids:  # the sampler masks these until min_tokens are out
+            self.finish("stop", self.stop_ids[token_id])
+        elif self.turn_end and self._ends_turn(self.turn_end, token_id):
+            self.text, self.finish_reason = self.text[: self._before_turn_end], "stop"
+        elif not self._extend_text(self.detokenizer.push(token_id)) and self.constraint:
+            self._advance(self.constraint, token_id)
+        if not self.finish_reason and self._loops():
+            self.finish("repetition")
+        if not self.finish_reason and self.room == 0:
+            if self.limit.is_failure:
+                self.fail(f"the text outgrew {self.limit.name}; {self.limit.remedy}")
+            else:
+                self.finish("length")
+        if self.finish_reason and self.constraint:
+            self._check_form(self.constraint, token_id)
+            self.constraint = None
+
+    def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
+        if not self._extend_text(self.detokenizer.flush()):
+            self.finish_reason, self.stop_reason = reason, stop_reason
+
+    def fail(self, cause: str) -> None:
+        self.text += self.detokenizer.flush()
+        self.finish_reason, self.error, self.constraint = "error", cause, None
+
+    def output(self) -> Output:
+        assert self.finish_reason is not None
+        logprobs = None if self.params.logprobs is None else self.logprobs
+        return Output(
+            self.text,
+            self.output_ids,
+            self.finish_reason,
+            self.stop_reason,
+            logprobs,
+            self.drafted_tokens,
+            self.accepted_tokens,
+        )
+
+    def _ends_turn(self, turn_end: TurnEnd, token_id: int) -> bool:
+        if not self._turn_end_matched:
+            self._before_turn_end = len(self.text)
+        if self.generated > self.params.min_tokens:
+            self._turn_end_matched = turn_end.advance(self._turn_end_matched, token_id)
+        return self._turn_end_matched == len(turn_end.tokens)
+
+    def _loops(self) -> bool:
+        may_stop = self.params.stop_loops and self.generated >= self.params.min_tokens
+        return bool(may_stop) and is_loop(self.token_ids, len(self.prompt_ids))
+
+    def _check_form(self, constraint: Constraint, last_token: int) -> None:
+        """A constrained text that something else has ended is an error, unless it is whole."""
+        if self.finish_reason == "length":
+            cause = f"{self.limit.name} after {self.generated} tokens; {self.limit.remedy}"
+        elif self.finish_reason == "repetition":
+            cause = "stop_loops, since it repeats one pattern; bound that part, or turn that off"
+        elif self.stop_reason is not None and last_token not in self.stop_ids:
+            cause = f"the stop string {self.stop_reason!r:.40}; remove that from stop"
+        else:
+            return
+        if not constraint.is_match(self.text):
+            self.error = f"the text does not match {self.params.form}: it was cut by {cause}"
+
+    def _advance(self, constraint: Constraint, token_id: int) -> None:
+        constraint.advance(token_id)
+        if constraint.error:
+            self.fail(constraint.error)
+        elif constraint.is_complete:
+            self.finish("stop")
+
+    def _extend_text(self, piece: str) -> bool:
+        """True if a stop string ends in this piece, which finishes the sequence."""
+        known = len(self.text)
+        self.text += piece
+        may_stop = self.params.stop and self.generated > self.params.min_tokens
+        if may_stop and (match := find_stop(self.text, self.params.stop, known)):
+            start, self.stop_reason = match
+            self.text, self.finish_reason = self.text[:start], "stop"
+        return self.finish_reason is not None

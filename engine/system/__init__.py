@@ -1,0 +1,1 @@
+"""What the machine provides: the native libraries, threads, memory and output streams."""

@@ -1,0 +1,54 @@
+"""Reads the file of --prompts. A bad one is refused before anything is timed."""
+
+import io
+import json
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.engine.models import Model
+from engine.errors import InputError
+
+
+def read_questions(path: Path, models: Sequence[Model], new_tokens: int) -> list[str]:
+    """Each line's "prompt", in a fixed shuffled order, since files are often sorted by kind."""
+    questions = []
+    for number, line in enumerate(_read(path).split("\n"), 1):
+        if line.strip():
+            try:
+                questions.append(question := _question(line))
+                for model in models:
+                    model.check_room(len(model.ask(question)), new_tokens)
+            except InputError as error:
+                raise InputError(f"{path}, line {number}: {error}") from None
+    random.Random(0).shuffle(questions)
+    return questions
+
+
+def _read(path: Path) -> str:
+    """Every kind of line end becomes a newline."""
+    try:
+        data = path.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not valid text; save it as UTF-8") from None
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    return text
+
+
+def _question(line: str) -> str:
+    try:
+        row = json.loads(line.removeprefix("\ufeff"))  # joined files keep their BOMs
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid JSON: {getattr(error, 'msg', error)}") from None
+    question = row.get("prompt") if isinstance(row, dict) else None
+    if not isinstance(question, str) or not question.strip():
+        raise InputError('expected an object with text, such as {"prompt": "Why?"}')
+    try:
+        question.encode()
+    except UnicodeEncodeError:
+        raise InputError("the prompt is not valid Unicode") from None
+    return question

@@ -1,0 +1,25 @@
+"""What the command line chose."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bench.engine.models import Model
+
+
+@dataclass(frozen=True)
+class Plan:
+    large: Model  # for one prompt
+    small: Model  # for many prompts, and the large one's draft
+    stand_ins: bool  # GPT-2 stands in for SmolLM2, which changes two targets
+    threads: int
+    flash_attention: bool  # in llama.cpp
+    options: dict[str, Any]  # for all of our contenders
+    only: list[str] | None
+    rounds: int | None  # these three replace each suite's own
+    batch_size: int | None
+    new_tokens: int | None
+    questions: list[str]  # of --prompts
+
+    def chosen(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if self.only is None or name in self.only]
