@@ -12,7 +12,7 @@ from engine.options.chat import ChatOptions
 from engine.options.engine import EngineOptions
 from engine.options.sampling import SamplingParams
 from engine.outputs import Result, Stats
-from engine.runtime.config import Plan
+from engine.runtime.config import EngineConfig
 from engine.runtime.engine import Engine
 from engine.runtime.request import Request
 from engine.system.memory import return_unused_memory
@@ -35,16 +35,16 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._chat_options = ChatOptions.pick(options)
         own = {name: options[name] for name in options.keys() - vars(self._chat_options).keys()}
-        plan = Plan(EngineOptions(model=os.fspath(model), **own))
-        self._loaded: Engine | None = Engine(plan)
+        config = EngineConfig(EngineOptions(model=os.fspath(model), **own))
+        self._loaded: Engine | None = Engine(config)
         self._stats = self._loaded.stats
         self._turn = threading.RLock()  # the collector may close a stream in the middle of a call
         # A fork takes its turn too, so that its child never finds another thread's step half done.
         take, give = self._turn.acquire, self._turn.release
         os.register_at_fork(before=take, after_in_parent=give, after_in_child=give)
         self._streams: WeakSet[Generator[str, None, None]] = WeakSet()
-        self.tokenizer = plan.target.tokenizer
-        self.max_model_len = plan.context
+        self.tokenizer = config.target.tokenizer
+        self.max_model_len = config.context
 
     @property
     def stats(self) -> Stats:

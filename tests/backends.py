@@ -67,7 +67,7 @@ def on_device(sample_rows, device):
     def moved(logits, batch, positions, bitmask, out):
         there, out_there = copy.copy(batch), SamplerOutput(*map(move, out))
         vars(there).update({name: move(value) for name, value in vars(batch).items()})
-        there.device, there.notes = out_there.status.device, []
+        there.device, there.adjustments = out_there.status.device, []
         sample_rows(move(logits), there, move(positions), move(bitmask), out_there)
         for ours, theirs in zip(out, out_there, strict=True):
             ours.copy_(theirs)

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from engine import SamplingParams
-from engine.structured.token_table import Lexicon
+from engine.structured.token_table import TokenTable
 from tests import tiny
 
 DRAFTS = [{}, {"draft": "self"}, {"draft": "ngram"}, {"dtype": "bfloat16"}]
@@ -36,7 +36,7 @@ def test_threads_get_what_each_would_get_alone(target, draft, plain):
     finally:
         sys.setswitchinterval(before)
     assert together == [work(plain, number) for number in range(24)]
-    assert not llm._engine.loop.pool.tables
+    assert not llm._engine.loop.block_manager.tables
 
 
 def test_a_paused_stream_holds_up_no_other_thread_and_may_change_threads(plain):
@@ -88,5 +88,5 @@ def test_closing_frees_them_under_an_open_stream_and_later_calls_are_refused(tar
 
 
 def test_a_grammars_copy_of_the_vocabulary_is_freed_too():
-    lexicon = weakref.ref(Lexicon(tiny.byte_tokenizer(), tiny.VOCAB_SIZE))
-    assert lexicon() is None
+    table = weakref.ref(TokenTable(tiny.byte_tokenizer(), tiny.VOCAB_SIZE))
+    assert table() is None

@@ -134,7 +134,7 @@ def essence(results):
 
 
 def runner_of(llm, role="target"):
-    decoder = llm._engine.loop.decoder
+    decoder = llm._engine.loop.decode_step
     return decoder.target.runner if role == "target" else decoder.proposer._runner
 
 
@@ -143,9 +143,9 @@ def after_each_pass(llm, hook, role="target"):
     runner = runner_of(llm, role)
     network = runner.network
 
-    def watched(layout, attention):
-        logits = network(layout, attention)
-        hook(layout)
+    def watched(batch, attention):
+        logits = network(batch, attention)
+        hook(batch)
         return logits
 
     runner.network = watched
@@ -154,5 +154,5 @@ def after_each_pass(llm, hook, role="target"):
 def embedded(llm, role="target"):
     """A list that from now on gains the ids of each of that model's forward passes."""
     calls = []
-    after_each_pass(llm, lambda layout: calls.append(layout.token_ids.tolist()), role)
+    after_each_pass(llm, lambda batch: calls.append(batch.token_ids.tolist()), role)
     return calls

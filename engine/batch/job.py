@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from engine.batch import dry_run
 from engine.batch.input.input_row import InputRow
-from engine.batch.input.rows import Rows
+from engine.batch.input.rows import RowReader
 from engine.batch.output.results import Resumable, Stream
 from engine.batch.output.resume import Settings
 from engine.batch.output.state import VERSION, JobState
@@ -24,7 +24,7 @@ from engine.console import counted, printable, say
 from engine.errors import InputError, warn
 from engine.extras import require_extra
 from engine.options.call import Call
-from engine.runtime.config import Plan
+from engine.runtime.config import EngineConfig
 from engine.system.streams import is_stream, naming, open_stream, write_line
 
 if TYPE_CHECKING:
@@ -34,21 +34,23 @@ if TYPE_CHECKING:
 class Job:
     """Making it refuses all that can be refused without the weights."""
 
-    def __init__(self, call: Call, rows: Rows) -> None:
+    def __init__(self, call: Call, rows: RowReader) -> None:
         self._call, self._rows = call, rows
         if call.job.ray:
             require_extra("ray", "ray", "--ray")
         if call.job.ray or call.job.dry_run:  # this machine need not be able to hold the model
-            self._plan = Plan(replace(call.engine, device="cpu", sampler="auto"), sys.maxsize)
+            self._config = EngineConfig(
+                replace(call.engine, device="cpu", sampler="auto"), sys.maxsize
+            )
         else:
-            self._plan = Plan(call.engine)
-        self._plan.check_call(call)
-        self._settings = Settings(call, self._plan, rows)
+            self._config = EngineConfig(call.engine)
+        self._config.check_call(call)
+        self._settings = Settings(call, self._config, rows)
         self._has_plain_prompts = False
         self._total = None if rows.total is None else len(range(rows.total)[call.job.rows])
 
     def rehearse(self) -> None:
-        for line in dry_run.report(self._own_rows(), self._plan.request_builder()):
+        for line in dry_run.report(self._own_rows(), self._config.request_builder()):
             write_line(printable(line))
 
     def run(self) -> Tally:
@@ -85,7 +87,7 @@ class Job:
         with closing(shown):
             results.write(lines if is_hidden else shown)
         seed = self._call.sampling.seed or 0
-        return summary(worker.stats, self._call, self._plan, start, seed, self._has_plain_prompts)
+        return summary(worker.stats, self._call, self._config, start, seed, self._has_plain_prompts)
 
     def _noted(self, row: InputRow) -> InputRow:
         self._has_plain_prompts |= isinstance(row.prompt, str) and not row.endpoint
@@ -93,7 +95,7 @@ class Job:
 
     @cached_property
     def _revision(self) -> str:
-        return self._plan.target.revision()
+        return self._config.target.revision()
 
     def _own_rows(self) -> Iterator[InputRow]:
         shard = self._call.job.rows
@@ -103,7 +105,7 @@ class Job:
         output = self._call.command.output
         if is_stream(output):
             return Stream(
-                stack.enter_context(open_stream(output)), self._own_rows, self._plan.context
+                stack.enter_context(open_stream(output)), self._own_rows, self._config.context
             )
         if Path(output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
             warn(f"{output} gets plain JSON Lines, whatever its name says")
@@ -116,9 +118,11 @@ class Job:
     def _start_worker(self, stack: ExitStack) -> "Worker | Cluster":
         job = self._call.job
         if not job.ray:
-            return Worker(self._plan)
+            return Worker(self._config)
         stack.enter_context(ray_session(job.ray))
         from engine.batch.ray.cluster import Cluster
 
-        pinned = replace(self._call.engine, revision=self._revision, chat_date=str(self._plan.date))
+        pinned = replace(
+            self._call.engine, revision=self._revision, chat_date=str(self._config.date)
+        )
         return Cluster(pinned, job.workers)

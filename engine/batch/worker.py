@@ -7,7 +7,7 @@ from itertools import starmap
 from engine.batch.input.input_row import InputRow
 from engine.batch.output.records import record_line
 from engine.outputs import Result
-from engine.runtime.config import Plan
+from engine.runtime.config import EngineConfig
 from engine.runtime.engine import Engine
 from engine.runtime.request import Request, RequestBuilder
 
@@ -23,16 +23,16 @@ def request_for(row: InputRow, builder: RequestBuilder) -> Request:
 
 
 class Worker:
-    def __init__(self, plan: Plan) -> None:
-        self._engine, self._plan = Engine(plan, RESULT_COPIES), plan
+    def __init__(self, config: EngineConfig) -> None:
+        self._engine, self._config = Engine(config, RESULT_COPIES), config
         self.stats = self._engine.stats
-        self.device_type = plan.device.type
+        self.device_type = config.device.type
 
     def lines(self, rows: Iterable[InputRow]) -> Iterator[bytes]:
         return starmap(self.line, self.results(rows))
 
     def line(self, row: InputRow, result: Result) -> bytes:
-        return record_line(row, result, self._plan.target.name, self._engine.requests.vocabulary)
+        return record_line(row, result, self._config.target.name, self._engine.requests.vocabulary)
 
     def results(self, rows: Iterable[InputRow]) -> Iterator[tuple[InputRow, Result]]:
         in_flight: deque[InputRow] = deque()
@@ -42,6 +42,6 @@ class Worker:
                 in_flight.append(row)
                 yield request_for(row, self._engine.requests)
 
-        window = WINDOW_BATCHES * self._plan.options.max_batch_size
+        window = WINDOW_BATCHES * self._config.options.max_batch_size
         for result in self._engine.results(requests(), window):
             yield in_flight.popleft(), result

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 
 from engine.batch.input.row_maker import single_prompt
-from engine.batch.input.rows import Rows
+from engine.batch.input.rows import RowReader
 from engine.batch.input.source import read_prompt
 from engine.batch.job import Job
 from engine.batch.output.resume import resumed
@@ -13,7 +13,7 @@ from engine.console import SOME_FAILED, quiet_transformers, say
 from engine.errors import InputError, warn
 from engine.options.call import Call
 from engine.options.sampling import SamplingParams
-from engine.runtime.config import Plan
+from engine.runtime.config import EngineConfig
 from engine.runtime.engine import Engine
 from engine.runtime.request import Request, RequestBuilder
 from engine.system.streams import open_stream
@@ -28,7 +28,7 @@ def run(call: Call) -> int:
 
 def _run_job(call: Call) -> bool:
     call, data_columns = resumed(call)
-    with Rows(call.command, call.input, call.sampling, data_columns) as rows:
+    with RowReader(call.command, call.input, call.sampling, data_columns) as rows:
         if rows.settings:
             names = ", ".join(rows.settings)
             say(f"read as settings: {names} (--no-row-settings turns that off)")
@@ -46,13 +46,13 @@ def _run_prompt(call: Call) -> bool:
     if text == "-":
         text = read_prompt(call.input.encoding)
     prompt, params = single_prompt(text, call.command, call.input), call.sampling
-    plan = Plan(call.engine)
-    plan.check_call(call)
-    _sound_request(plan.request_builder(), prompt, params)  # before the wait for the weights
+    config = EngineConfig(call.engine)
+    config.check_call(call)
+    _sound_request(config.request_builder(), prompt, params)  # before the wait for the weights
     if params.logprobs is not None or params.prompt_logprobs is not None:
         warn("logprobs are written only with --input")
 
-    engine = Engine(plan)
+    engine = Engine(config)
     request = _sound_request(engine.requests, prompt, params)
     start = time.perf_counter()
     with open_stream("-") as out:
@@ -66,7 +66,7 @@ def _run_prompt(call: Call) -> bool:
         say(f"error: {result.error}")
     ends = Counter(output.finish_reason for output in result.outputs if output.is_cut)
     causes = {"length": f"cut by {request.limit.name}", "repetition": "cut in a loop"}
-    figures = summary(engine.stats, call, plan, start, request.seed, isinstance(prompt, str))
+    figures = summary(engine.stats, call, config, start, request.seed, isinstance(prompt, str))
     say(" | ".join([*(f"{count} {causes[end]}" for end, count in ends.items()), figures]))
     return result.error is not None
 

@@ -4,16 +4,18 @@ import time
 
 from engine.options.call import Call
 from engine.outputs import Stats
-from engine.runtime.config import Plan
+from engine.runtime.config import EngineConfig
 
 
-def summary(stats: Stats, call: Call, plan: Plan, start: float, seed: int, is_plain: bool) -> str:
+def summary(
+    stats: Stats, call: Call, config: EngineConfig, start: float, seed: int, is_plain: bool
+) -> str:
     """`is_plain` says that some prompts were text, and went to the model as they were."""
     rate = stats.generated_tokens / (time.perf_counter() - start)
     parts = [f"{stats.generated_tokens} tokens, {rate:.1f} tokens/s"]
-    if is_plain and call.command.chat is None and plan.encoder.has_chat_template:
+    if is_plain and call.command.chat is None and config.encoder.has_chat_template:
         parts.append("the model has a chat template, which only --chat applies")
-    if taken := call.sampling.taken_from(plan.target.sampling_defaults):
+    if taken := call.sampling.taken_from(config.target.sampling_defaults):
         settings = ", ".join(f"{name} {value:g}" for name, value in taken.items())
         parts.append(f"from the generation config: {settings}")
     if stats.drafted_tokens:

@@ -10,43 +10,45 @@ from itertools import chain
 from tqdm import tqdm
 
 from engine.batch.input.input_row import InputRow
-from engine.batch.input.rows import Rows
+from engine.batch.input.rows import RowReader
 from engine.batch.worker import request_for
 from engine.console import MISSED_THRESHOLD, SOME_FAILED, say
 from engine.errors import InputError, warn
 from engine.evaluate import report, table
-from engine.evaluate.runs import SIDES, Run, Trial
+from engine.evaluate.runs import SIDES, Run, RunPair
 from engine.evaluate.scoring import Passage, Score, attempted_scores
 from engine.evaluate.setups import differences, with_model_defaults
 from engine.options.call import Call
 from engine.options.evaluate import CompareOptions
 from engine.options.sampling import SamplingParams
 from engine.outputs import Result
-from engine.runtime.config import Plan, require_one_tokenizer
+from engine.runtime.config import EngineConfig, require_one_tokenizer
 from engine.runtime.engine import Engine
 from engine.system.streams import write_line
 
 TURN_BATCHES = 4  # the set-ups take turns, so that a change in the machine's load reaches both
 WARM_UP = SamplingParams(max_tokens=8, ignore_eos=True, seed=0)
 
-Pair = tuple[InputRow, ...]  # a row as each set-up reads it
+RowTwice = tuple[InputRow, ...]  # a row as each set-up reads it
 
 
 def run(calls: list[Call], options: CompareOptions) -> int:
-    pairs = list(zip(*map(_read, calls), strict=True))
-    groups = _grouped(pairs, options)
-    plans = [_plan(call) for call in calls]
-    require_one_tokenizer(plans[0].target, plans[1].target)
-    engines = [Engine(plan) for plan in plans]
+    both_rows = list(zip(*map(_read, calls), strict=True))
+    groups = _grouped(both_rows, options)
+    configs = [_config(call) for call in calls]
+    require_one_tokenizer(configs[0].target, configs[1].target)
+    engines = [Engine(config) for config in configs]
 
     turn = TURN_BATCHES * max(call.engine.max_batch_size for call in calls)
-    trials = list(tqdm(_generate(engines, groups, turn), "generating", len(pairs), disable=None))
-    _score(engines, [trial for trial in trials if not trial.error])
-    if all(trial.error for trial in trials):
-        raise InputError(f"every row failed; the first: {trials[0].error}")
+    pairs = list(tqdm(_generate(engines, groups, turn), "generating", len(both_rows), disable=None))
+    _score(engines, [pair for pair in pairs if not pair.error])
+    if all(pair.error for pair in pairs):
+        raise InputError(f"every row failed; the first: {pairs[0].error}")
 
-    meant = [*map(with_model_defaults, calls, (plan.target.sampling_defaults for plan in plans))]
-    found = report.of(trials, differences(meant), engines, is_grouped=bool(options.by))
+    meant = [
+        *map(with_model_defaults, calls, (config.target.sampling_defaults for config in configs))
+    ]
+    found = report.of(pairs, differences(meant), engines, is_grouped=bool(options.by))
     write_line(json.dumps(asdict(found)) if options.json else "\n".join(table.lines(found)))
     if options.chart:
         from engine.evaluate import chart
@@ -63,41 +65,43 @@ def run(calls: list[Call], options: CompareOptions) -> int:
 
 
 def _read(call: Call) -> list[InputRow]:
-    with Rows(call.command, call.input, call.sampling) as rows:
+    with RowReader(call.command, call.input, call.sampling) as rows:
         return list(rows)
 
 
-def _grouped(pairs: list[Pair], options: CompareOptions) -> dict[str, list[Pair]]:
-    if not pairs:
+def _grouped(both_rows: list[RowTwice], options: CompareOptions) -> dict[str, list[RowTwice]]:
+    if not both_rows:
         raise InputError(f"{options.input}: there are no rows to compare")
-    columns = dict.fromkeys(name for row, _ in pairs for name in row.extra)
+    columns = dict.fromkeys(name for row, _ in both_rows for name in row.extra)
     if options.by is not None and options.by not in columns:
         shown = ", ".join(map(repr, columns)) or "none"
         raise InputError(f"--by {options.by} is not among the rows' other columns: {shown:.300}")
     groups = defaultdict(list)
-    for pair in pairs:
-        value = pair[0].extra.get(options.by) if options.by else None
-        groups["" if value is None else str(value)].append(pair)
+    for both in both_rows:
+        value = both[0].extra.get(options.by) if options.by else None
+        groups["" if value is None else str(value)].append(both)
     return groups
 
 
-def _plan(call: Call) -> Plan:
-    plan = Plan(call.engine, sharers=2)
-    plan.check_call(call)
-    return plan
+def _config(call: Call) -> EngineConfig:
+    config = EngineConfig(call.engine, sharers=2)
+    config.check_call(call)
+    return config
 
 
-def _generate(engines: list[Engine], groups: dict[str, list[Pair]], turn: int) -> Iterator[Trial]:
+def _generate(
+    engines: list[Engine], groups: dict[str, list[RowTwice]], turn: int
+) -> Iterator[RunPair]:
     for engine in engines:
         list(engine.results([engine.requests.build([0], WARM_UP)]))
     order = [0, 1]
-    for group, pairs in groups.items():
-        for start in range(0, len(pairs), turn):
-            rows = list(zip(*pairs[start : start + turn], strict=True))
+    for group, both_rows in groups.items():
+        for start in range(0, len(both_rows), turn):
+            rows = list(zip(*both_rows[start : start + turn], strict=True))
             runs = {side: _timed(engines[side], rows[side]) for side in order}
             order.reverse()
             for row, a, b in zip(rows[0], runs[0], runs[1], strict=True):
-                yield Trial(row.id, group, (a, b))
+                yield RunPair(row.id, group, (a, b))
 
 
 def _timed(engine: Engine, rows: Iterable[InputRow]) -> list[Run]:
@@ -108,15 +112,15 @@ def _timed(engine: Engine, rows: Iterable[InputRow]) -> list[Run]:
     return [Run(result, each) for result in results]
 
 
-def _score(engines: list[Engine], trials: list[Trial]) -> None:
+def _score(engines: list[Engine], pairs: list[RunPair]) -> None:
     """Each set-up scores the prompts, and A scores the replies of both."""
     for side, engine in enumerate(engines):
-        prompts = {trial.runs[side]: [_prompt(trial.runs[side].result)] for trial in trials}
+        prompts = {pair.runs[side]: [_prompt(pair.runs[side].result)] for pair in pairs}
         for run, found in _scored(engine, prompts):
             run.prompt_scores = found
     judge = engines[0]
     longest = min(judge.requests.capacity.context, judge.requests.capacity.cache_tokens)
-    replies = {run: _replies(run.result, longest) for trial in trials for run in trial.runs}
+    replies = {run: _replies(run.result, longest) for pair in pairs for run in pair.runs}
     for run, found in _scored(judge, replies):
         run.reply_scores = found
 

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from engine.errors import InputError, warn
 from engine.evaluate.harness_options import read_options, sampling_params
 from engine.evaluate.scoring import Passage, scores
-from engine.runtime.config import Plan
+from engine.runtime.config import EngineConfig
 from engine.runtime.engine import Engine
 from engine.runtime.request import Request
 
@@ -42,16 +42,16 @@ class TokenraceLM(TemplateLM):  # type: ignore[misc]
             raise InputError(
                 "enable_thinking needs think_end_token, or the thought would be judged"
             )
-        self._plan = Plan(options)
-        self.tokenizer, self.max_length = self._plan.target.tokenizer, self._plan.context
+        self._config = EngineConfig(options)
+        self.tokenizer, self.max_length = self._config.target.tokenizer, self._config.context
         if self.tokenizer is None:
             raise InputError("the model has no tokenizer, and the harness's tasks are text")
         if add_bos_token is not None:
-            self.tokenizer = self._plan.target.read_tokenizer(add_bos_token=add_bos_token)
+            self.tokenizer = self._config.target.read_tokenizer(add_bos_token=add_bos_token)
         self._add_bos_token, self._thought_end = add_bos_token, think_end_token
         if str(think_end_token).isdigit():
             self._thought_end = int(str(think_end_token))
-        self._engine = Engine(self._plan)
+        self._engine = Engine(self._config)
 
     @classmethod
     def create_from_arg_string(cls, text: str, common: dict[str, Any] | None = None) -> Self:
@@ -74,11 +74,13 @@ class TokenraceLM(TemplateLM):  # type: ignore[misc]
 
     @property
     def tokenizer_name(self) -> str:
-        return (self._plan.options.tokenizer or self._plan.target.name).replace("/", "__")
+        return (self._config.options.tokenizer or self._config.target.name).replace("/", "__")
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         """For the harness's records, and the key of its cache."""
-        return self._plan.encoder.chat.template(self._chat_options).text if chat_template else None
+        return (
+            self._config.encoder.chat.template(self._chat_options).text if chat_template else None
+        )
 
     def get_model_info(self) -> dict[str, Any]:
         stats = self._engine.stats
@@ -92,7 +94,7 @@ class TokenraceLM(TemplateLM):  # type: ignore[misc]
         return list(self.tokenizer.encode(string, **how))
 
     def apply_chat_template(self, messages: list[Any], add_generation_prompt: bool = True) -> str:
-        return self._plan.encoder.chat.template(self._chat_options).render(
+        return self._config.encoder.chat.template(self._chat_options).render(
             messages,
             tools=self._chat_options.tool_list,
             add_generation_prompt=add_generation_prompt,
@@ -133,7 +135,7 @@ class TokenraceLM(TemplateLM):  # type: ignore[misc]
 
     def _texts(self, keys: list[tuple[str, dict[str, Any]]]) -> Iterator[str]:
         # The harness seeds `random` with its --seed, and a repeated request must get a new text.
-        end, generation = self.tokenizer.eos_token, self._plan.target.generation_config
+        end, generation = self.tokenizer.eos_token, self._config.target.generation_config
         each = [
             sampling_params(given, generation, end, random.getrandbits(64)) for _, given in keys
         ]

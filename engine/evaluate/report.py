@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.batch.input.input_row import RowId
 from engine.evaluate.paired import Change, paired_change
-from engine.evaluate.runs import Run, Trial
+from engine.evaluate.runs import Run, RunPair
 from engine.options.evaluate import CompareOptions
 from engine.runtime.engine import Engine
 from engine.text.detokenizer import Vocabulary
@@ -57,12 +57,12 @@ class Report:
 
 
 def of(
-    trials: list[Trial], settings: dict[str, list[Any]], engines: list[Engine], is_grouped: bool
+    pairs: list[RunPair], settings: dict[str, list[Any]], engines: list[Engine], is_grouped: bool
 ) -> Report:
-    sound = [trial for trial in trials if not trial.error]
+    sound = [pair for pair in pairs if not pair.error]
     groups = defaultdict(list)
-    for trial in sound if is_grouped else ():
-        groups[trial.group].append(trial)
+    for pair in sound if is_grouped else ():
+        groups[pair.group].append(pair)
     differences = _differences(sound, engines[0].requests.vocabulary)
     return Report(
         settings,
@@ -70,10 +70,10 @@ def of(
         [engine.stats.sampler_backend for engine in engines],
         _figures(sound),
         {name: _figures(own) for name, own in groups.items()},
-        paired_change([[run.prompt_scores for run in trial.runs] for trial in sound]),
-        paired_change([[run.reply_scores for run in trial.runs] for trial in sound]),
+        paired_change([[run.prompt_scores for run in pair.runs] for pair in sound]),
+        paired_change([[run.reply_scores for run in pair.runs] for pair in sound]),
         sorted(differences, key=lambda each: each.position),
-        [Failure(trial.id, error) for trial in trials if (error := trial.error)],
+        [Failure(pair.id, error) for pair in pairs if (error := pair.error)],
     )
 
 
@@ -101,10 +101,10 @@ def misses(report: Report, options: CompareOptions) -> list[str]:
     return found
 
 
-def _figures(trials: list[Trial]) -> Figures:
-    partings = [parting for trial in trials for parting in trial.partings()]
+def _figures(pairs: list[RunPair]) -> Figures:
+    partings = [parting for pair in pairs for parting in pair.partings()]
     firsts = [parting for parting in partings if parting is not None]
-    sides = [[trial.runs[side] for trial in trials] for side in (0, 1)]
+    sides = [[pair.runs[side] for pair in pairs] for side in (0, 1)]
     tokens, rates, acceptance = map(list, zip(*map(_speed, sides), strict=True))
     return Figures(
         len(partings),
@@ -130,11 +130,11 @@ def _speed(runs: list[Run]) -> tuple[int, float, float | None]:
     )
 
 
-def _differences(trials: list[Trial], vocabulary: Vocabulary) -> Iterator[Difference]:
-    for trial in trials:
-        for sample, at in enumerate(trial.partings()):
+def _differences(pairs: list[RunPair], vocabulary: Vocabulary) -> Iterator[Difference]:
+    for pair in pairs:
+        for sample, at in enumerate(pair.partings()):
             if at is not None:
-                texts = (run.result.outputs[sample].token_ids for run in trial.runs)
+                texts = (run.result.outputs[sample].token_ids for run in pair.runs)
                 ids = [text[at] if at < len(text) else None for text in texts]
                 spelled = [None if each is None else vocabulary.spell(each) for each in ids]
-                yield Difference(trial.id, sample, at, ids, spelled)
+                yield Difference(pair.id, sample, at, ids, spelled)

@@ -29,7 +29,7 @@ class Run:
 
 
 @dataclass
-class Trial:
+class RunPair:
     id: RowId
     group: str
     runs: tuple[Run, Run]

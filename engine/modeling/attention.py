@@ -6,13 +6,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from engine.modeling.forward_batch import Layout
-from engine.scheduling.block_manager import BLOCK_TOKENS
+from engine.modeling.forward_batch import ForwardBatch
+from engine.scheduling.block_manager import BLOCK_SIZE
 
 QUERIES_AT_ONCE = 128  # bounds the scores held for a long prompt
 
 
-class LayerShape(NamedTuple):
+class KVShape(NamedTuple):
     heads: int  # of keys and values
     key_size: int
     value_size: int
@@ -22,7 +22,7 @@ class LayerShape(NamedTuple):
         return self.heads * (self.key_size + self.value_size)
 
 
-class Scoring(NamedTuple):
+class AttentionParams(NamedTuple):
     """How a layer scores a key."""
 
     scale: float
@@ -39,11 +39,11 @@ class Attention(Protocol):
     def __call__(
         self,
         layer: int,
-        layout: Layout,
+        batch: ForwardBatch,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        scoring: Scoring,
+        params: AttentionParams,
     ) -> Tensor:
         """Stores the keys and values, and attends. All four tensors are [tokens, heads, size]."""
 
@@ -52,10 +52,10 @@ class SlotCache:
     """Keys and values for each layer, as [slots, heads, size]."""
 
     def __init__(
-        self, shapes: Sequence[LayerShape], blocks: int, dtype: torch.dtype, device: torch.device
+        self, shapes: Sequence[KVShape], blocks: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         def allocate(heads: int, size: int) -> Tensor:
-            return torch.empty(blocks * BLOCK_TOKENS, heads, size, dtype=dtype, device=device)
+            return torch.empty(blocks * BLOCK_SIZE, heads, size, dtype=dtype, device=device)
 
         self.keys = [allocate(shape.heads, shape.key_size) for shape in shapes]
         self.values = [allocate(shape.heads, shape.value_size) for shape in shapes]
@@ -67,38 +67,38 @@ class ReferenceAttention(SlotCache):
     def __call__(
         self,
         layer: int,
-        layout: Layout,
+        batch: ForwardBatch,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        scoring: Scoring,
+        params: AttentionParams,
     ) -> Tensor:
         keys, values = self.keys[layer], self.values[layer]
         # A hidden key's score is overwritten, but a hidden value is multiplied by 0, which keeps a
         # NaN. So a bad value's NaN moves to its key, and spoils only the queries that may see it.
-        keys[layout.slots] = (key + (value * 0).sum(-1, keepdim=True)).to(keys.dtype)
-        values[layout.slots] = value.nan_to_num(0, 0, 0).to(values.dtype)
+        keys[batch.slot_mapping] = (key + (value * 0).sum(-1, keepdim=True)).to(keys.dtype)
+        values[batch.slot_mapping] = value.nan_to_num(0, 0, 0).to(values.dtype)
 
-        queries = (query * scoring.scale).to(keys.dtype)
+        queries = (query * params.scale).to(keys.dtype)
         results = [
-            _attend(queries[rows], keys[slots], values[slots], hidden, scoring.softcap)
-            for rows, slots, hidden in _tiles(layout, scoring.window)
+            _attend(queries[rows], keys[slot_mapping], values[slot_mapping], hidden, params.softcap)
+            for rows, slot_mapping, hidden in _tiles(batch, params.window)
         ]
         return torch.cat(results)
 
 
-def _tiles(layout: Layout, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _tiles(batch: ForwardBatch, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Some queries' rows, the slots of the keys that they may see, and which each must not."""
     row = 0
-    for feed, table in zip(layout.feeds, layout.table_starts, strict=True):
-        reach = window or feed.end
-        for start in range(feed.start, feed.end, QUERIES_AT_ONCE):
-            end = min(start + QUERIES_AT_ONCE, feed.end)
+    for chunk, table in zip(batch.chunks, batch.block_table_starts, strict=True):
+        reach = window or chunk.end
+        for start in range(chunk.start, chunk.end, QUERIES_AT_ONCE):
+            end = min(start + QUERIES_AT_ONCE, chunk.end)
             seen = torch.arange(max(0, start - reach + 1), end, device=table.device)
-            blocks = layout.tables[table + seen // BLOCK_TOKENS]
+            blocks = batch.block_tables[table + seen // BLOCK_SIZE]
             distance = seen[start - end :, None] - seen
             hidden = (distance < 0) | (distance >= reach)
-            yield slice(row, row + end - start), blocks * BLOCK_TOKENS + seen % BLOCK_TOKENS, hidden
+            yield slice(row, row + end - start), blocks * BLOCK_SIZE + seen % BLOCK_SIZE, hidden
             row += end - start
 
 

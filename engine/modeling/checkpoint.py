@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from engine.errors import InputError, one_line, warn
-from engine.modeling.attention import Attention, LayerShape, ReferenceAttention
+from engine.modeling.attention import Attention, KVShape, ReferenceAttention
 from engine.modeling.backends.cpu import abi
 from engine.modeling.backends.cpu.attention import NativeAttention
 from engine.modeling.backends.cpu.matrix import INT8_BYTES, held_dtype
@@ -33,7 +33,7 @@ from engine.modeling.config import (
     sampling_defaults,
 )
 from engine.modeling.hub import ModelFiles
-from engine.modeling.model_runner import Network, Runner
+from engine.modeling.model_runner import ModelRunner, Network
 from engine.sampling.packing import DTYPES
 from engine.system.native import UnavailableError
 
@@ -83,7 +83,7 @@ class Checkpoint:
             self.backend = "torch" if self.obstacle else "lean" if is_lean(config) else "general"
             weight_size = self._weight_size()
             self._skeleton = skeleton = _skeleton(config, self.dtype)
-            self.shapes: list[LayerShape] = rehearse(skeleton, context or 0)  # exact after `load`
+            self.shapes: list[KVShape] = rehearse(skeleton, context or 0)  # exact after `load`
             sizes = [
                 skeleton.get_input_embeddings().weight.shape[0],
                 skeleton.get_output_embeddings().weight.shape[0],
@@ -162,14 +162,14 @@ class Checkpoint:
                 self.weight_bytes = packed_bytes + sum(each.nbytes for each in model.parameters())
         return TransformersNetwork(model)
 
-    def runner(self, network: Network, blocks: int) -> Runner:
+    def runner(self, network: Network, blocks: int) -> ModelRunner:
         """The loaded network, with a cache of this many blocks."""
         if self.backend == "torch":
             kind = gpu_attention if self._device.type == "cuda" else ReferenceAttention
             attention: Attention = kind(self.shapes, blocks, self.dtype, self._device)
         else:
             attention = NativeAttention(self.shapes, blocks)
-        return Runner(network, attention, self.vocab_size, self._device)
+        return ModelRunner(network, attention, self.vocab_size, self._device)
 
     def _weight_size(self) -> float:
         """An estimate. The general path, too, holds all its weights in `dtype` while it loads."""

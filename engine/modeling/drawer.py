@@ -6,27 +6,31 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.modeling.forward_batch import Feed
-from engine.modeling.model_runner import Runner
+from engine.modeling.forward_batch import SequenceChunk
+from engine.modeling.model_runner import ModelRunner
 from engine.sampling.batch import SamplingBatch
-from engine.sampling.gate import Draws, Gate
+from engine.sampling.gate import Gate, SampledTokens
 from engine.sampling.readback import Readback
 
 
 @dataclass
 class Drawer:
-    runner: Runner
+    runner: ModelRunner
     gate: Gate
     target_vocab_size: int
 
     def draw(
-        self, feeds: Sequence[Feed], rows: SamplingBatch, bitmask: Tensor | None, readback: Readback
-    ) -> tuple[Tensor, Draws]:
+        self,
+        chunks: Sequence[SequenceChunk],
+        rows: SamplingBatch,
+        bitmask: Tensor | None,
+        readback: Readback,
+    ) -> tuple[Tensor, SampledTokens]:
         """The runner's logits, and a draw for each of their first `rows`. It never waits."""
-        logits = self.runner.forward(feeds)
+        logits = self.runner.forward(chunks)
         in_both_models = min(self.runner.vocab_size, self.target_vocab_size)
         fitted = self._as_wide_as_target(logits[: len(rows)])
-        return logits, Draws(self.gate, fitted, rows, bitmask, in_both_models, readback)
+        return logits, SampledTokens(self.gate, fitted, rows, bitmask, in_both_models, readback)
 
     def _as_wide_as_target(self, logits: Tensor) -> Tensor:
         """So that settings fit a draft's row, and a drafted id fits the target."""

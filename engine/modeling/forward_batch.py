@@ -10,11 +10,11 @@ from torch import Tensor
 
 from engine.sampling.gate import first_illegal
 from engine.sampling.packing import as_tensor
-from engine.scheduling.block_manager import BLOCK_TOKENS, blocks_for
+from engine.scheduling.block_manager import BLOCK_SIZE, blocks_for
 
 
 @dataclass(frozen=True)
-class Feed:
+class SequenceChunk:
     """One sequence's part of a forward pass."""
 
     token_ids: Sequence[int]
@@ -30,54 +30,58 @@ class Feed:
         return self.start + len(self.token_ids) + drafted
 
 
-class Layout(NamedTuple):
+class ForwardBatch(NamedTuple):
     """Feeds as contiguous int64 tensors on the model's device."""
 
-    feeds: Sequence[Feed]
+    chunks: Sequence[SequenceChunk]
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]: where the cache keeps each, as block * BLOCK_TOKENS + offset
-    firsts: Tensor  # [feeds + 1]: feed i has the tokens from firsts[i] up to firsts[i + 1]
-    wanted: Tensor  # the tokens that get logits: all feeds' drawn ones, then their scored ones
-    table_starts: Tensor  # [feeds]: where each feed's blocks start in `tables`
-    tables: Tensor  # the blocks of one feed after another
+    slot_mapping: Tensor  # [tokens]: where the cache keeps each, as block * BLOCK_SIZE + offset
+    query_starts: Tensor  # [feeds + 1]: feed i has the tokens from firsts[i] up to firsts[i + 1]
+    logit_indices: (
+        Tensor  # the tokens that get logits: all feeds' drawn ones, then their scored ones
+    )
+    block_table_starts: Tensor  # [feeds]: where each feed's blocks start in `tables`
+    block_tables: Tensor  # the blocks of one feed after another
 
     @classmethod
-    def of(cls, feeds: Sequence[Feed], vocab_size: int, device: torch.device) -> Self:
-        parts = _numbers(feeds, vocab_size)
+    def of(cls, chunks: Sequence[SequenceChunk], vocab_size: int, device: torch.device) -> Self:
+        parts = _numbers(chunks, vocab_size)
         joined = as_tensor(sum(parts, array("q")), torch.int64, device)  # one copy to a GPU
-        layout = cls(feeds, *joined.split_with_sizes([len(part) for part in parts]))
-        _write_drafted(layout.token_ids, feeds)
-        return layout
+        batch = cls(chunks, *joined.split_with_sizes([len(part) for part in parts]))
+        _write_drafted(batch.token_ids, chunks)
+        return batch
 
 
-def _numbers(feeds: Sequence[Feed], vocab_size: int) -> list["array[int]"]:
+def _numbers(chunks: Sequence[SequenceChunk], vocab_size: int) -> list["array[int]"]:
     """What a layout's tensors hold, in its order, with a 0 in place of each drafted id."""
-    ids, positions, slots, firsts, drawn, scored, starts, tables = (array("q") for _ in range(8))
-    for feed in feeds:
+    ids, positions, slot_mapping, query_starts, drawn, scored, starts, block_tables = (
+        array("q") for _ in range(8)
+    )
+    for chunk in chunks:
         # Every id has passed the gate by now. This is the only way to an embedding, so make sure.
-        if (illegal := first_illegal(feed.token_ids, vocab_size)) is not None:
+        if (illegal := first_illegal(chunk.token_ids, vocab_size)) is not None:
             raise RuntimeError(f"token id {illegal} got past the gate")
-        first, own, blocks = len(ids), range(feed.start, feed.end), feed.blocks
-        firsts.append(first)
-        ids.extend([*feed.token_ids, *[0] * (len(own) - len(feed.token_ids))])
+        first, own, blocks = len(ids), range(chunk.start, chunk.end), chunk.blocks
+        query_starts.append(first)
+        ids.extend([*chunk.token_ids, *[0] * (len(own) - len(chunk.token_ids))])
         positions.extend(own)
-        slots.extend([blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in own])
-        drawn.extend(range(len(ids) - feed.drawn, len(ids)))
-        scored.extend([first + position - own.start for position in feed.scored])
-        starts.append(len(tables))
-        tables.extend(blocks[: blocks_for(own.stop)])
-    firsts.append(len(ids))
-    return [ids, positions, slots, firsts, drawn + scored, starts, tables]
+        slot_mapping.extend([blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in own])
+        drawn.extend(range(len(ids) - chunk.drawn, len(ids)))
+        scored.extend([first + position - own.start for position in chunk.scored])
+        starts.append(len(block_tables))
+        block_tables.extend(blocks[: blocks_for(own.stop)])
+    query_starts.append(len(ids))
+    return [ids, positions, slot_mapping, query_starts, drawn + scored, starts, block_tables]
 
 
-def _write_drafted(token_ids: Tensor, feeds: Sequence[Feed]) -> None:
+def _write_drafted(token_ids: Tensor, chunks: Sequence[SequenceChunk]) -> None:
     places, drafted, end = array("q"), [], 0
-    for feed in feeds:
-        start, end = end + len(feed.token_ids), end + feed.end - feed.start
-        if feed.drafted is not None:
+    for chunk in chunks:
+        start, end = end + len(chunk.token_ids), end + chunk.end - chunk.start
+        if chunk.drafted is not None:
             places.extend(range(start, end))
-            drafted.append(feed.drafted)
+            drafted.append(chunk.drafted)
     if places:
         indices = as_tensor(places, torch.int64, token_ids.device)
         token_ids.index_copy_(0, indices, torch.cat(drafted))

@@ -12,7 +12,7 @@ from engine.options.config_file import read_config
 from engine.options.declare import Option, Options, by_name, unknown_option
 from engine.options.kinds import Boolean, ListOf
 from engine.options.presets import locate, shipped
-from engine.options.sampling import MODEL_DEFAULTS, with_one_form
+from engine.options.sampling import MODEL_DEFAULTS, with_one_constraint
 from engine.options.value_file import or_its_file
 
 
@@ -59,14 +59,14 @@ class CommandLine:
 
     def values(self, configs: Iterable[str]) -> dict[str, Any]:
         """The checked values that these configs and the flags set."""
-        return self.without_flags(configs) | with_one_form(self._flags)
+        return self.without_flags(configs) | with_one_constraint(self._flags)
 
     def without_flags(self, configs: Iterable[str]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for config in configs:
             if config not in self._read:  # a pipe gives its text only once
                 self._read[config] = self._read_layer(config)
-            values |= with_one_form(self._read[config])
+            values |= with_one_constraint(self._read[config])
         return values
 
     def _read_layer(self, config: str) -> dict[str, Any]:

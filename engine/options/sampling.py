@@ -7,7 +7,7 @@ from engine.options.declare import Options, UnsetFloat, UnsetInt, option
 from engine.options.json_kinds import JsonSchema
 from engine.options.kinds import Boolean, IdMap, Integer, ListOf, Number, Text
 
-FORMS = ("json_schema", "regex", "choices")  # of the text; a request has one at most
+CONSTRAINTS = ("json_schema", "regex", "choices")  # of the text; a request has one at most
 DRAW_OPTIONS = ("temperature", "top_k", "top_p", "min_p")  # tuned together, so set as a whole
 MODEL_DEFAULTS = (*DRAW_OPTIONS, "repetition_penalty")  # what a generation config may give
 TRANSFORMERS_TOP_K = 50  # what Transformers takes if neither the call nor the model sets one
@@ -92,12 +92,12 @@ class SamplingParams(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(names := [name for name in FORMS if getattr(self, name) is not None]) > 1:
+        if len(names := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
             raise InputError(f"{' and '.join(names)} are set; a request takes one of them at most")
 
     def overridden(self, changes: Mapping[str, Any]) -> Self:
         """With a row's settings over these."""
-        return replace(self, **with_one_form(changes))
+        return replace(self, **with_one_constraint(changes))
 
     def taken_from(self, model_defaults: Mapping[str, float]) -> dict[str, float]:
         """Those of a generation config's settings that apply."""
@@ -109,19 +109,23 @@ class SamplingParams(Options):
         """What `max_tokens` means. A chat or a constrained text has an end of its own."""
         if self.is_set("max_tokens"):
             return self.max_tokens
-        return None if is_chat or self.form else max(int(self.max_tokens or 0), self.min_tokens)
+        return (
+            None
+            if is_chat or self.constraint_name
+            else max(int(self.max_tokens or 0), self.min_tokens)
+        )
 
     @property
-    def form(self) -> str | None:
+    def constraint_name(self) -> str | None:
         """The name of the option that constrains the text."""
-        return next((name for name in FORMS if getattr(self, name) is not None), None)
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
     @property
     def has_penalty(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
-def with_one_form(changes: Mapping[str, Any]) -> dict[str, Any]:
+def with_one_constraint(changes: Mapping[str, Any]) -> dict[str, Any]:
     """Later settings to lay over earlier ones. A form among them unsets the earlier form."""
-    sets_form = any(changes.get(name) is not None for name in FORMS)
-    return {**dict.fromkeys(FORMS if sets_form else ()), **changes}
+    sets_constraint = any(changes.get(name) is not None for name in CONSTRAINTS)
+    return {**dict.fromkeys(CONSTRAINTS if sets_constraint else ()), **changes}

@@ -10,7 +10,7 @@ from engine.options.call import Call
 from engine.options.engine import EngineOptions
 from engine.runtime.request import RequestBuilder
 from engine.sampling.sampler import choose_backend
-from engine.scheduling.block_manager import BLOCK_TOKENS, blocks_for
+from engine.scheduling.block_manager import BLOCK_SIZE, blocks_for
 from engine.scheduling.limits import Capacity
 from engine.structured.grammars import Grammars
 from engine.system.memory import cache_tokens, device_memory, host_memory
@@ -23,7 +23,7 @@ RESULT_SHARE = 2 / 3  # of the host's memory that the weights and the cache leav
 LEAST_RESULT_BYTES = 64 << 20  # beside a cache that was asked to take all
 
 
-class Plan:
+class EngineConfig:
     def __init__(self, options: EngineOptions, memory: int | None = None, sharers: int = 1) -> None:
         """`memory` stands in for the device's, which this many engines are to share."""
         self.options = options
@@ -115,7 +115,7 @@ class Plan:
         """Its default rests on estimated shapes until the checkpoints are loaded."""
         return cache_tokens(
             self.options.kv_cache_tokens,
-            self.options.max_batch_size * blocks_for(self.context) * BLOCK_TOKENS,
+            self.options.max_batch_size * blocks_for(self.context) * BLOCK_SIZE,
             self._weight_bytes,
             self._cache_bytes_per_token,
             self.device,

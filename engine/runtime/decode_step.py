@@ -6,14 +6,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from engine.modeling.drawer import Drawer
-from engine.modeling.forward_batch import Feed
+from engine.modeling.forward_batch import SequenceChunk
 from engine.outputs import Logprobs
 from engine.runtime.logprobs import PendingLogprobs
-from engine.sampling.gate import Draws, RowError
+from engine.sampling.gate import RowError, SampledTokens
 from engine.sampling.packing import as_longs
 from engine.sampling.readback import Readback
 from engine.sampling.running_batch import RunningBatch
-from engine.scheduling.scheduler import Work
+from engine.scheduling.scheduler import ScheduledSequence
 from engine.scheduling.sequence import Sequence
 from engine.spec_decode.proposal import Proposal, Proposer
 from engine.spec_decode.verify import rows_to_verify, verified_tokens, within_grammars
@@ -21,7 +21,7 @@ from engine.text.detokenizer import Vocabulary
 
 
 @dataclass
-class Outcome:
+class StepOutput:
     """What a step made of one sequence. An error comes after all of its tokens."""
 
     draft: list[int]
@@ -40,61 +40,71 @@ class _Pending(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Decoder:
+class DecodeStep:
     target: Drawer
     proposer: Proposer | None
     running: RunningBatch
     vocabulary: Vocabulary
     candidate_window: int | None  # None verifies exactly
 
-    def decode(self, batch: list[Work]) -> list[Outcome]:
+    def decode(self, batch: list[ScheduledSequence]) -> list[StepOutput]:
         readback = Readback()
-        drawing = [work for work in batch if work.draws]
-        places = {work.sequence: place for place, work in enumerate(drawing)}
-        self.running.update(list(places), max(work.lookahead for work in batch))
-        proposal = self._propose(drawing, readback)
-        proposal, bitmask = within_grammars(drawing, proposal, self.target.target_vocab_size)
+        sampling = [scheduled for scheduled in batch if scheduled.samples]
+        places = {scheduled.sequence: place for place, scheduled in enumerate(sampling)}
+        self.running.update(list(places), max(scheduled.lookahead for scheduled in batch))
+        proposal = self._propose(sampling, readback)
+        proposal, bitmask = within_grammars(sampling, proposal, self.target.target_vocab_size)
 
-        feeds = [_feed(work, proposal, places.get(work.sequence)) for work in batch]
+        chunks = [
+            _chunk(scheduled, proposal, places.get(scheduled.sequence)) for scheduled in batch
+        ]
         rows = rows_to_verify(self.running, proposal, self.candidate_window)
-        logits, draws = self.target.draw(feeds, rows, bitmask, readback)
+        logits, sampled = self.target.draw(chunks, rows, bitmask, readback)
         drawn, scored = logits[: len(rows)], logits[len(rows) :]
-        pending = _queue_logprobs(batch, feeds, drawn, scored, draws, readback)
+        pending = _queue_logprobs(batch, chunks, drawn, scored, sampled, readback)
 
         # All is queued by now, so the first thing read is the step's one wait for the device.
-        drafts = [proposal.read(places[work.sequence]) if work.draws else [] for work in batch]
-        return [self._read(draws, *each) for each in zip(pending, drafts, strict=True)]
+        drafts = [
+            proposal.read(places[scheduled.sequence]) if scheduled.samples else []
+            for scheduled in batch
+        ]
+        return [self._read(sampled, *each) for each in zip(pending, drafts, strict=True)]
 
-    def _propose(self, drawing: list[Work], readback: Readback) -> Proposal:
+    def _propose(self, sampling: list[ScheduledSequence], readback: Readback) -> Proposal:
         if self.proposer is None:
-            return Proposal([0] * len(drawing), self.target.runner.device)
-        return self.proposer.propose(drawing, self.running, readback)
+            return Proposal([0] * len(sampling), self.target.runner.device)
+        return self.proposer.propose(sampling, self.running, readback)
 
-    def _read(self, draws: Draws, pending: _Pending, draft: list[int]) -> Outcome:
-        outcome = Outcome(draft)
+    def _read(self, sampled: SampledTokens, pending: _Pending, draft: list[int]) -> StepOutput:
+        output = StepOutput(draft)
         try:
             if pending.prompt_logprobs:
                 for row, token in enumerate(pending.scored_ids):
                     logprobs = pending.prompt_logprobs.at(row, token, self.vocabulary)
-                    outcome.prompt_logprobs.append(logprobs)
+                    output.prompt_logprobs.append(logprobs)
             if pending.rows:
-                for row, token in enumerate(verified_tokens(draws, pending.rows.start, draft)):
+                for row, token in enumerate(verified_tokens(sampled, pending.rows.start, draft)):
                     own = None
                     if pending.logprobs:
                         own = pending.logprobs.at(row, token, self.vocabulary)
-                    outcome.tokens.append((token, own))
+                    output.tokens.append((token, own))
         except RowError as error:
-            outcome.error = str(error)
-        return outcome
+            output.error = str(error)
+        return output
 
 
-def _feed(work: Work, proposal: Proposal, place: int | None) -> Feed:
-    sequence = work.sequence
-    token_ids = sequence.token_ids[sequence.cached : work.end]
+def _chunk(scheduled: ScheduledSequence, proposal: Proposal, place: int | None) -> SequenceChunk:
+    sequence = scheduled.sequence
+    token_ids = sequence.token_ids[sequence.cached : scheduled.end]
     drawn = 0 if place is None else proposal.lengths[place] + 1
     drafted = proposal.on_device(place) if place is not None and drawn > 1 else None
-    return Feed(
-        token_ids, sequence.cached, work.blocks, drawn, _scored(sequence, work.end), drafted
+    return SequenceChunk(
+        token_ids,
+        sequence.cached,
+        scheduled.blocks,
+        drawn,
+        _scored(sequence, scheduled.end),
+        drafted,
     )
 
 
@@ -106,24 +116,24 @@ def _scored(sequence: Sequence, end: int) -> range:
 
 
 def _queue_logprobs(
-    batch: list[Work],
-    feeds: list[Feed],
+    batch: list[ScheduledSequence],
+    chunks: list[SequenceChunk],
     drawn: Tensor,
     scored: Tensor,
-    draws: Draws,
+    sampled: SampledTokens,
     readback: Readback,
 ) -> list[_Pending]:
     pending, start = [], 0
-    prompt_logits = scored.split([len(feed.scored) for feed in feeds])
-    for work, feed, logits in zip(batch, feeds, prompt_logits, strict=True):
-        params, end = work.sequence.params, start + feed.drawn
-        scored_ids = [work.sequence.prompt_ids[position + 1] for position in feed.scored]
+    prompt_logits = scored.split([len(chunk.scored) for chunk in chunks])
+    for scheduled, chunk, logits in zip(batch, chunks, prompt_logits, strict=True):
+        params, end = scheduled.sequence.params, start + chunk.drawn
+        scored_ids = [scheduled.sequence.prompt_ids[position + 1] for position in chunk.scored]
         of_prompt = of_output = None
         if scored_ids:
             chosen = as_longs(scored_ids, logits.device)
             of_prompt = PendingLogprobs(logits, chosen, params.prompt_logprobs or 0, readback)
-        if feed.drawn and params.logprobs is not None:
-            chosen = draws.safe_ids[start:end]
+        if chunk.drawn and params.logprobs is not None:
+            chosen = sampled.safe_ids[start:end]
             of_output = PendingLogprobs(drawn[start:end], chosen, params.logprobs, readback)
         pending.append(_Pending(range(start, end), scored_ids, of_prompt, of_output))
         start = end

@@ -6,38 +6,40 @@ from collections.abc import Generator, Iterable, Iterator
 
 from engine.modeling.drawer import Drawer
 from engine.outputs import Result, Stats
-from engine.runtime.config import Plan
-from engine.runtime.decode_step import Decoder
+from engine.runtime.config import EngineConfig
+from engine.runtime.decode_step import DecodeStep
 from engine.runtime.request import Request
 from engine.runtime.step_loop import StepLoop
 from engine.sampling.gate import Gate
 from engine.sampling.running_batch import RunningBatch
-from engine.scheduling.block_manager import BlockPool, blocks_for
+from engine.scheduling.block_manager import BlockManager, blocks_for
 from engine.scheduling.sequence import Sequence
 from engine.spec_decode.drafts import drafting_for
 from engine.system.threads import end_torch_threads_at_each_fork
 
 
 class Engine:
-    def __init__(self, plan: Plan, result_copies: int = 1) -> None:
+    def __init__(self, config: EngineConfig, result_copies: int = 1) -> None:
         end_torch_threads_at_each_fork()
-        target, draft, options = plan.target, plan.draft, plan.options
-        for checkpoint in plan.checkpoints:
+        target, draft, options = config.target, config.draft, config.options
+        for checkpoint in config.checkpoints:
             checkpoint.fetch_weights()
-        networks = {checkpoint: checkpoint.load() for checkpoint in plan.checkpoints}
+        networks = {checkpoint: checkpoint.load() for checkpoint in config.checkpoints}
 
-        self.requests = plan.request_builder(result_copies)
+        self.requests = config.request_builder(result_copies)
         blocks = blocks_for(self.requests.capacity.cache_tokens)
-        self.stats = Stats(plan.backend, target.backend)
-        pool = BlockPool(blocks, options.prefix_cache, plan.spare_blocks or blocks)
+        self.stats = Stats(config.backend, target.backend)
+        block_manager = BlockManager(blocks, options.prefix_cache, config.spare_blocks or blocks)
         runner = target.runner(networks[target], blocks)
-        drawer = Drawer(runner, Gate(plan.backend, self.stats), target.vocab_size)
-        proposer, most, auto = drafting_for(plan, networks[draft] if draft else None, drawer, pool)
-        running, vocabulary = RunningBatch(plan.device), self.requests.vocabulary
-        decoder = Decoder(drawer, proposer, running, vocabulary, plan.candidate_window)
-        is_serial = not any(each.multiplies_in_torch for each in plan.checkpoints)
+        drawer = Drawer(runner, Gate(config.backend, self.stats), target.vocab_size)
+        proposer, most, auto = drafting_for(
+            config, networks[draft] if draft else None, drawer, block_manager
+        )
+        running, vocabulary = RunningBatch(config.device), self.requests.vocabulary
+        decode_step = DecodeStep(drawer, proposer, running, vocabulary, config.candidate_window)
+        is_serial = not any(each.multiplies_in_torch for each in config.checkpoints)
         self.loop = StepLoop(
-            decoder, pool, options.max_batch_size, most, auto, self.stats, is_serial
+            decode_step, block_manager, options.max_batch_size, most, auto, self.stats, is_serial
         )
 
     def results(

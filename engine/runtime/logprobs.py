@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.outputs import Logprob, Logprobs
 from engine.sampling.candidates import first_ids
-from engine.sampling.gate import CAUSES, RowError
+from engine.sampling.gate import ERROR_MESSAGES, RowError
 from engine.sampling.output import Status
 from engine.sampling.readback import Readback
 from engine.system.threads import torch_threads, usable_threads
@@ -40,7 +40,7 @@ class PendingLogprobs:
             rank, *pairs = self._table(self._logits[row : row + 1], own)[0].tolist()
         token_ids, values = [int(token) for token in pairs[::2]], pairs[1::2]
         if math.isnan(values[0]):
-            raise RowError(CAUSES[Status.BAD_LOGITS])
+            raise RowError(ERROR_MESSAGES[Status.BAD_LOGITS])
         ranks = [int(rank), *range(1, len(token_ids))]
         return {
             token: Logprob(value, rank, vocabulary.spell(token))

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from engine.errors import InputError
 from engine.options.sampling import SamplingParams
+from engine.options.seeds import random_seed, sample_keys
 from engine.outputs import Logprobs, Output, Result
 from engine.sampling.batch import largest_setting_id
 from engine.sampling.gate import first_illegal
-from engine.sampling.seeds import random_seed, sample_keys
 from engine.scheduling.limits import Capacity, Limit
 from engine.scheduling.sequence import Sequence
 from engine.structured.constraint import Constraint
@@ -90,7 +90,7 @@ class RequestBuilder:
         stop_loops = max_tokens is None if params.stop_loops is None else params.stop_loops
         changes = {"stop_loops": stop_loops, **params.taken_from(self.model_defaults)}
         turn_end = None
-        if isinstance(prompt, Conversation) and not (params.ignore_eos or params.form):
+        if isinstance(prompt, Conversation) and not (params.ignore_eos or params.constraint_name):
             turn_end = self.encoder.chat.turn_end(prompt.options)
         keys, limit = sample_keys(request.seed, ids), request.limit
         request.sequences = self._sequences(ids, params, changes, keys, limit, turn_end, unscored)

@@ -71,7 +71,9 @@ class SamplingBatch:
         self.candidate_window = 0
 
         # What the CUDA backend remembers.
-        self.notes: list[Tensor] = []  # its scratch, the largest last; selections share the list
+        self.adjustments: list[
+            Tensor
+        ] = []  # its scratch, the largest last; selections share the list
         self.last_drawn: Tensor | None = None
         self.is_captured = False
 

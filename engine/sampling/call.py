@@ -26,7 +26,7 @@ def pack_call(
     positions: Tensor,
     bitmask: Tensor | None,
     out: SamplerOutput,
-    notes: Tensor | None = None,
+    adjustments: Tensor | None = None,
 ) -> bytes:
     """Bytes, since a ctypes structure takes several times as long to fill."""
     rows, vocab_size = logits.shape
@@ -52,7 +52,7 @@ def pack_call(
         batch.candidate_window,
         0 if bitmask is None else bitmask.data_ptr(),
         0 if bitmask is None else bitmask.stride(0),
-        0 if notes is None else notes.data_ptr(),
+        0 if adjustments is None else adjustments.data_ptr(),
         out.token_ids.data_ptr(),
         out.status.data_ptr(),
     )

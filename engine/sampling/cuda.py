@@ -51,7 +51,7 @@ def sample_rows(
     bitmask: Tensor | None,
     out: SamplerOutput,
 ) -> None:
-    call = pack_call(logits, batch, positions, bitmask, out, _notes(batch, logits.shape[1]))
+    call = pack_call(logits, batch, positions, bitmask, out, _adjustments(batch, logits.shape[1]))
     with current_stream(batch.device) as (stream, is_capturing):
         launch = native.cuda_library().functions.tokenrace_launch
         error = launch(call, batch.device.index or 0, ctypes.c_void_p(stream))
@@ -61,16 +61,16 @@ def sample_rows(
     batch.is_captured |= is_capturing
 
 
-def _notes(batch: SamplingBatch, vocab_size: int) -> Tensor | None:
+def _adjustments(batch: SamplingBatch, vocab_size: int) -> Tensor | None:
     """The kernel's scratch. It stays with the batch, so only its largest call yet allocates."""
     if not batch.keeps_history and not batch.packed.listed_ids.numel():
         return None
     size = len(batch) * vocab_size
-    if not batch.notes or batch.notes[-1].numel() < size:
+    if not batch.adjustments or batch.adjustments[-1].numel() < size:
         if not batch.is_captured:  # a graph goes on writing to the scratch that it was given
-            batch.notes.clear()
-        batch.notes.append(torch.empty(size, dtype=torch.int32, device=batch.device))
-    return batch.notes[-1]
+            batch.adjustments.clear()
+        batch.adjustments.append(torch.empty(size, dtype=torch.int32, device=batch.device))
+    return batch.adjustments[-1]
 
 
 def is_gpu(device: torch.device) -> bool:

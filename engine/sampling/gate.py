@@ -1,6 +1,6 @@
 """The gate: no id reaches an embedding unless its status is OK and it is inside the vocabulary.
 
-Prompts pass through `first_illegal`. Whatever a sampler draws or drafts passes through `Draws`.
+Prompts pass through `first_illegal`, and sampled or drafted tokens through `SampledTokens`.
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from engine.sampling.output import Status
 from engine.sampling.readback import Readback
 from engine.sampling.sampler import sample
 
-CAUSES: dict[int, str] = {
+ERROR_MESSAGES: dict[int, str] = {
     Status.BAD_LOGITS: "BAD_LOGITS: the model's logits hold a NaN or +inf",
     Status.NO_CANDIDATE: "NO_CANDIDATE: every token is masked or has a logit of -inf",
 }
@@ -43,7 +43,7 @@ class Gate:
     stats: Stats
 
 
-class Draws:
+class SampledTokens:
     """One sampler call, and the engine's only way to one.
 
     On the device, `safe_ids` has a 0 in place of each id that did not pass. The host judges a row
@@ -68,17 +68,17 @@ class Draws:
     def token(self, row: int) -> int:
         """The target's token. A backend's fault is mended; the row's own raises RowError."""
         passed, status, token = map(int, self._read(row))
-        if not passed and status not in CAUSES:
+        if not passed and status not in ERROR_MESSAGES:
             self._report(status, token, "the row was drawn again with the reference")
             status, token = self._draw_again(row)
         if status != Status.OK:
-            raise RowError(CAUSES[status])
+            raise RowError(ERROR_MESSAGES[status])
         return token
 
     def drafted_token(self, row: int) -> int | None:
         """A draft's token, or None, which ends that proposal."""
         passed, status, token = map(int, self._read(row))
-        if not passed and status not in CAUSES:
+        if not passed and status not in ERROR_MESSAGES:
             self._report(status, token, "that draft ends there")
         return token if passed else None
 

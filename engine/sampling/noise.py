@@ -6,7 +6,7 @@ A 32-bit word lives in an int64 here.
 import torch
 from torch import Tensor
 
-BLOCK_SIZE = 64
+NOISE_BLOCK = 64
 WORD = 2**32 - 1
 
 Word = Tensor | int
@@ -38,8 +38,8 @@ def noise(keys: list[int], positions: Tensor, vocab_size: int) -> Tensor:
     key, position = (halves[:, :1], halves[:, 1:]), positions[:, None] & WORD
     ids = torch.arange(vocab_size, device=device)
 
-    of_block = philox((ids[::BLOCK_SIZE] // BLOCK_SIZE, position, 0, 0), key)
-    floor = exponential(of_block[..., 0])[:, ids // BLOCK_SIZE] / BLOCK_SIZE
-    leader = of_block[:, ids // BLOCK_SIZE, 1] % BLOCK_SIZE
+    of_block = philox((ids[::NOISE_BLOCK] // NOISE_BLOCK, position, 0, 0), key)
+    floor = exponential(of_block[..., 0])[:, ids // NOISE_BLOCK] / NOISE_BLOCK
+    leader = of_block[:, ids // NOISE_BLOCK, 1] % NOISE_BLOCK
     of_token = philox((ids[::4] // 4, position, 1, 0), key).flatten(1)[:, :vocab_size]
-    return torch.where(ids % BLOCK_SIZE == leader, floor, floor + exponential(of_token))
+    return torch.where(ids % NOISE_BLOCK == leader, floor, floor + exponential(of_token))

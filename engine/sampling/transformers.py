@@ -11,10 +11,10 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from engine.errors import InputError, warn
+from engine.options.seeds import sample_key
 from engine.sampling import SamplingBatch, SamplingParams, Status, sample
-from engine.sampling.gate import CAUSES, first_illegal, passes
+from engine.sampling.gate import ERROR_MESSAGES, first_illegal, passes
 from engine.sampling.generate_call import GenerateCall
-from engine.sampling.seeds import sample_key
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release, and by kind of model
 
@@ -23,8 +23,10 @@ def sampler(params: SamplingParams) -> Callable[..., Any]:
     """What `model.generate(..., custom_generate=...)` takes. Every row draws with `params`."""
     if not isinstance(params, SamplingParams):
         raise InputError(f"params must be one SamplingParams, not a {type(params).__name__}")
-    if params.form:
-        raise InputError(f"{params.form} cannot be enforced through generate; use LLM.generate")
+    if params.constraint_name:
+        raise InputError(
+            f"{params.constraint_name} cannot be enforced through generate; use LLM.generate"
+        )
     if params.stop:
         raise InputError("stop needs text; give generate a StopStringCriteria in stopping_criteria")
     if params.stop_loops:
@@ -87,7 +89,7 @@ def _steps(
     seed = int(torch.randint(2**53, ())) if params.seed is None else params.seed
     keyed = [replace(params, seed=sample_key(seed, ids, row)) for row, ids in enumerate(prompts)]
     batch = SamplingBatch(keyed, prompts, end_token_ids=end_ids, device=input_ids.device)
-    rows = _Rows(input_ids, batch, stopping_criteria, {*params.stop_token_ids}, pad_id)
+    rows = _Sequences(input_ids, batch, stopping_criteria, {*params.stop_token_ids}, pad_id)
 
     max_tokens = params.max_tokens if params.is_set("max_tokens") else None
     for step in range(_most_steps(max_tokens, model.config, max(map(len, prompts)))):
@@ -116,7 +118,7 @@ class _Draw(NamedTuple):
     meets_criteria: bool
 
 
-class _Rows:
+class _Sequences:
     """The ids so far. Only legal ones join them, and a row that has ended gains padding."""
 
     def __init__(
@@ -142,7 +144,7 @@ class _Rows:
         for row in list(self.live):
             token, status, meets_criteria = draws[row]
             if status != Status.OK:
-                warn(f"row {row} ends with {CAUSES[status]}")
+                warn(f"row {row} ends with {ERROR_MESSAGES[status]}")
             if status != Status.OK or meets_criteria or token in self._stop_ids:
                 self.live.remove(row)
                 self._is_live[row] = False
@@ -158,7 +160,7 @@ class _Rows:
 def _fault(draws: list[_Draw], vocab_size: int) -> str | None:
     """What no sound backend returns. Ended rows count too, since their ids join the histories."""
     for row, (token, status, _) in enumerate(draws):
-        if status != Status.OK and status not in CAUSES:
+        if status != Status.OK and status not in ERROR_MESSAGES:
             return f"no token (status {status}) for row {row}"
         if not 0 <= token < vocab_size:
             return f"token id {token} for row {row}"

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from engine.scheduling.prefix_cache import NO_TEXT, Key, PrefixCache
 from engine.scheduling.sequence import Sequence
 
-BLOCK_TOKENS = 16
+BLOCK_SIZE = 16
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+    return -(-tokens // BLOCK_SIZE)
 
 
 @dataclass
-class Table:
+class BlockTable:
     """One sequence's blocks. The counts are of leading ones."""
 
     blocks: list[int] = field(default_factory=list)
@@ -23,7 +23,7 @@ class Table:
     name: int = NO_TEXT  # by this name
 
 
-class BlockPool:
+class BlockManager:
     """A block is untouched, free, held by some sequences, or idle: kept for its text alone.
 
     Untouched memory is taken only while at most `spare` blocks are idle. Each change is so ordered
@@ -33,27 +33,27 @@ class BlockPool:
     def __init__(self, blocks: int, shares_prefixes: bool, spare: int) -> None:
         self.size, self._spare = blocks, spare
         self.shares_prefixes = shares_prefixes
-        self.tables: dict[Sequence, Table] = {}
+        self.tables: dict[Sequence, BlockTable] = {}
         self._start_afresh()
 
     @property
     def held_tokens(self) -> int:
-        return len(self._holders) * BLOCK_TOKENS
+        return len(self._holders) * BLOCK_SIZE
 
-    def table(self, sequence: Sequence) -> Table:
+    def table(self, sequence: Sequence) -> BlockTable:
         if sequence not in self.tables:
             if not self.tables and (self._holders or self._available < self.size):
                 self._start_afresh()
-            self.tables[sequence] = Table()
+            self.tables[sequence] = BlockTable()
         return self.tables[sequence]
 
     def next_key(self, sequence: Sequence, end: int) -> Key | None:
         """That of its first block that is not listed, if the tokens before `end` fill that."""
         table = self.table(sequence)
-        start = table.listed * BLOCK_TOKENS
-        if not self.shares_prefixes or end < start + BLOCK_TOKENS:
+        start = table.listed * BLOCK_SIZE
+        if not self.shares_prefixes or end < start + BLOCK_SIZE:
             return None
-        return table.name, tuple(sequence.token_ids[start : start + BLOCK_TOKENS])
+        return table.name, tuple(sequence.token_ids[start : start + BLOCK_SIZE])
 
     def reuse(self, sequence: Sequence) -> Key | None:
         """Gives a sequence with no blocks of its own all that the prefix cache has of its text.
@@ -68,7 +68,7 @@ class BlockPool:
             self._hold(table, entry.block)
             table.reused = table.listed = len(table.blocks)
             table.name = entry.name
-            sequence.cached = table.reused * BLOCK_TOKENS
+            sequence.cached = table.reused * BLOCK_SIZE
         return key
 
     def reserve(self, sequence: Sequence, tokens: int) -> bool:
@@ -90,16 +90,16 @@ class BlockPool:
 
     def share_draft(self, sequence: Sequence) -> None:
         """Notes the blocks whose draft half it has filled, and skips those that others have."""
-        blocks, filled = self.tables[sequence].blocks, sequence.draft_cached // BLOCK_TOKENS
+        blocks, filled = self.tables[sequence].blocks, sequence.draft_cached // BLOCK_SIZE
         self._drafted.update(blocks[:filled])
         while blocks[filled] in self._drafted:
             filled += 1
-            sequence.draft_cached = filled * BLOCK_TOKENS
+            sequence.draft_cached = filled * BLOCK_SIZE
 
     def release(self, sequence: Sequence) -> None:
         """The next owner writes each slot before it reads it, so nothing needs clearing."""
         sequence.cached = sequence.draft_cached = 0
-        table = self.tables.pop(sequence, Table())
+        table = self.tables.pop(sequence, BlockTable())
         if sequence.finish_reason == "error":
             self._withdraw(table)
         for block in reversed(table.blocks):  # so that a text is evicted from its end
@@ -123,7 +123,7 @@ class BlockPool:
         self._holders: Counter[int] = Counter()
         self._touched = 0
 
-    def _hold(self, table: Table, block: int) -> None:
+    def _hold(self, table: BlockTable, block: int) -> None:
         self._holders[block] += 1
         table.blocks.append(block)
 
@@ -139,7 +139,7 @@ class BlockPool:
         self._drafted.discard(block)
         return block
 
-    def _withdraw(self, failed: Table) -> None:
+    def _withdraw(self, failed: BlockTable) -> None:
         """Nothing that a failed sequence wrote is read again: those who share it start over."""
         self._drafted.difference_update(failed.blocks)
         own = set(failed.blocks[failed.reused :])

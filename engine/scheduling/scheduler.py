@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from engine.outputs import Stats
-from engine.scheduling.block_manager import BlockPool
+from engine.scheduling.block_manager import BlockManager
 from engine.scheduling.prefix_cache import Key
 from engine.scheduling.sequence import Sequence
 
-STEP_TOKENS = 512  # a longer prompt is fed in chunks, between the other sequences' tokens
+MAX_BATCHED_TOKENS = 512  # a longer prompt is fed in chunks, between the other sequences' tokens
 
 
-class Work(NamedTuple):
-    """Feed a sequence's tokens from its `cached` up to `end`, and at most `lookahead` drafted."""
+class ScheduledSequence(NamedTuple):
+    """A step computes its tokens from `cached` up to `end`, and at most `lookahead` drafted."""
 
     sequence: Sequence
     end: int
@@ -21,7 +21,7 @@ class Work(NamedTuple):
     blocks: list[int]
 
     @property
-    def draws(self) -> bool:
+    def samples(self) -> bool:
         return self.end == len(self.sequence.token_ids) and self.sequence.room > 0
 
 
@@ -34,28 +34,28 @@ class Scheduler:
 
     def __init__(
         self,
-        pool: BlockPool,
+        block_manager: BlockManager,
         max_batch_size: int,
         incoming: Iterator[Sequence | None],
         stats: Stats,
     ) -> None:
-        self._pool, self._stats = pool, stats
+        self._block_manager, self._stats = block_manager, stats
         self._max_batch_size = max_batch_size
         self._incoming = incoming  # read only as places come free; None is "not yet"
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
 
-    def schedule(self, draft_tokens: int) -> list[Work]:
+    def schedule(self, draft_tokens: int) -> list[ScheduledSequence]:
         """The next step's work, or none if all is done."""
-        batch: list[Work] = []
+        batch: list[ScheduledSequence] = []
         coming: set[Key] = set()  # blocks that an older sequence is about to publish
-        budget, turn = STEP_TOKENS, 0
+        budget, turn = MAX_BATCHED_TOKENS, 0
         while turn < len(self._running) or (budget > 0 and self._admit()):
             sequence = self._running[turn]
             turn += 1
-            table, known = self._pool.table(sequence), len(sequence.token_ids)
+            table, known = self._block_manager.table(sequence), len(sequence.token_ids)
             begins = len(table.blocks) == table.reused
-            if begins and (self._pool.reuse(sequence) in coming or budget <= 0):
+            if begins and (self._block_manager.reuse(sequence) in coming or budget <= 0):
                 continue
             end = min(known, sequence.cached + max(budget, 1))
             # A step yields one token more than it drafts, and all of them must have room.
@@ -65,19 +65,19 @@ class Scheduler:
                 return batch or self.schedule(draft_tokens)
             if begins:
                 self._stats.reused_tokens += sequence.cached
-            if key := self._pool.next_key(sequence, known):
+            if key := self._block_manager.next_key(sequence, known):
                 coming.add(key)
-            batch.append(Work(sequence, end, lookahead, table.blocks))
+            batch.append(ScheduledSequence(sequence, end, lookahead, table.blocks))
             budget -= end - sequence.cached
         return batch
 
     def retire(self, sequence: Sequence) -> None:
-        self._pool.release(sequence)
+        self._block_manager.release(sequence)
         self._running.remove(sequence)
 
     def close(self) -> None:
         for sequence in self._running:  # a waiting one holds no blocks
-            self._pool.release(sequence)
+            self._block_manager.release(sequence)
 
     def _admit(self) -> bool:
         if len(self._running) == self._max_batch_size:
@@ -89,13 +89,14 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
         """False if the sequence is the youngest, and so has to wait itself."""
-        while not self._pool.reserve(sequence, tokens):
+        while not self._block_manager.reserve(sequence, tokens):
             # A stream that is not being read yields first, and catches up if it is read again.
             paused = next(
-                (other for other in [*self._pool.tables] if other not in self._running), None
+                (other for other in [*self._block_manager.tables] if other not in self._running),
+                None,
             )
             if paused is not None:
-                self._pool.release(paused)
+                self._block_manager.release(paused)
                 continue
             youngest = self._running[-1]
             self.retire(youngest)

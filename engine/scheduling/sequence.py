@@ -88,7 +88,7 @@ class Sequence:
             else:
                 self.finish("length")
         if self.finish_reason and self.constraint:
-            self._check_form(self.constraint, token_id)
+            self._check_match(self.constraint, token_id)
             self.constraint = None
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
@@ -123,7 +123,7 @@ class Sequence:
         may_stop = self.params.stop_loops and self.generated >= self.params.min_tokens
         return bool(may_stop) and is_loop(self.token_ids, len(self.prompt_ids))
 
-    def _check_form(self, constraint: Constraint, last_token: int) -> None:
+    def _check_match(self, constraint: Constraint, last_token: int) -> None:
         """A constrained text that something else has ended is an error, unless it is whole."""
         if self.finish_reason == "length":
             cause = f"{self.limit.name} after {self.generated} tokens; {self.limit.remedy}"
@@ -134,7 +134,9 @@ class Sequence:
         else:
             return
         if not constraint.is_match(self.text):
-            self.error = f"the text does not match {self.params.form}: it was cut by {cause}"
+            self.error = (
+                f"the text does not match {self.params.constraint_name}: it was cut by {cause}"
+            )
 
     def _advance(self, constraint: Constraint, token_id: int) -> None:
         constraint.advance(token_id)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from engine.scheduling.scheduler import Work
+from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.acceptance import Acceptance
 from engine.spec_decode.early_stop import EarlyStop
 from engine.spec_decode.proposal import Proposer
@@ -51,7 +51,7 @@ class _Step(NamedTuple):
     is_timed: bool
 
 
-class AutoLength:
+class AutoDraftLength:
     """`share` is the draft's size as a part of the target's: a guess until steps are timed."""
 
     def __init__(self, proposer: Proposer, share: float, early_stop: EarlyStop | None) -> None:
@@ -62,15 +62,19 @@ class AutoLength:
         self._token_seconds = math.inf  # the least that a fed token has taken
         self._step = _Step(0, 0, [], False)
 
-    def trim(self, batch: list[Work]) -> list[Work]:
+    def trim(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
         """Lowers each lookahead to what pays, and starts the step's clock."""
-        start, tokens = self.clock(), sum(work.end - work.sequence.cached for work in batch)
+        start, tokens = (
+            self.clock(),
+            sum(scheduled.end - scheduled.sequence.cached for scheduled in batch),
+        )
         # A step that reads a prompt has no time to spare, and its own says nothing of the others.
-        decodes = tokens == len(batch) and all(work.draws for work in batch)
+        decodes = tokens == len(batch) and all(scheduled.samples for scheduled in batch)
         matches = [
-            self._proposer.match(work) if decodes and work.lookahead else 0 for work in batch
+            self._proposer.match(scheduled) if decodes and scheduled.lookahead else 0
+            for scheduled in batch
         ]
-        offers = [work for work, match in zip(batch, matches, strict=True) if match]
+        offers = [scheduled for scheduled, match in zip(batch, matches, strict=True) if match]
         lag = self._proposer.lag(offers)
         lengths, least_chance = self._choose(offers, matches, lag) if offers else _Choice({})
         if self._early_stop:
@@ -80,32 +84,32 @@ class AutoLength:
         catches_up = bool(lengths) and lag > 2 * len(offers)
         self._step = _Step(start, tokens, matches, decodes and not catches_up)
         return [
-            Work(sequence, end, min(most, lengths.get(match, 0)), blocks)
+            ScheduledSequence(sequence, end, min(most, lengths.get(match, 0)), blocks)
             for (sequence, end, most, blocks), match in zip(batch, matches, strict=True)
         ]
 
-    def observe(self, batch: list[Work]) -> None:
+    def observe(self, batch: list[ScheduledSequence]) -> None:
         """Learns from the step that `trim` began, once its sequences have their new tokens."""
         step = self._step
         seconds = self.clock() - step.start
         self._token_seconds = min(self._token_seconds, seconds / step.tokens)
         if self._early_stop and self._early_stop.doubts:
             batch = [batch[0]._replace(lookahead=len(self._early_stop.doubts))]
-        depth = sum(work.lookahead for work in batch) / len(batch)
+        depth = sum(scheduled.lookahead for scheduled in batch) / len(batch)
         period = self._periods[size_class(len(batch))]
         period.trials -= bool(depth and period.trials)
         if step.is_timed:
             period.costs.record(depth, seconds)
-        for work, match in zip(batch, step.matches, strict=True):
-            if match and work.lookahead:
-                accepted = work.sequence.cached - work.end
-                emitted = len(work.sequence.token_ids) - work.end
-                for offset in range(min(emitted, work.lookahead)):
+        for scheduled, match in zip(batch, step.matches, strict=True):
+            if match and scheduled.lookahead:
+                accepted = scheduled.sequence.cached - scheduled.end
+                emitted = len(scheduled.sequence.token_ids) - scheduled.end
+                for offset in range(min(emitted, scheduled.lookahead)):
                     self._acceptance.record(match, offset, offset < accepted)
                     if self._early_stop:
                         self._early_stop.record(offset, offset < accepted)
 
-    def _choose(self, offers: list[Work], matches: list[int], lag: int) -> _Choice:
+    def _choose(self, offers: list[ScheduledSequence], matches: list[int], lag: int) -> _Choice:
         """Costs are counted in plain steps."""
         size = len(matches)
         period = self._periods[size_class(size)]
@@ -120,7 +124,7 @@ class AutoLength:
         period.steps += 1
         if period.steps >= period.length and self._renew(size, outlay + TRIALS * guess):
             return _Choice({})
-        to_come = sum(min(work.sequence.room, HORIZON) for work in offers)
+        to_come = sum(min(scheduled.sequence.room, HORIZON) for scheduled in offers)
         choice = self._best(matches, period.costs, guess, outlay / to_come)
         period.drafting_steps += bool(choice.lengths)
         if period.trials and not choice.lengths:

@@ -10,7 +10,7 @@ from engine.sampling.gate import first_illegal
 from engine.sampling.packing import as_longs
 from engine.sampling.readback import Readback
 from engine.sampling.running_batch import RunningBatch
-from engine.scheduling.scheduler import Work
+from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.proposal import Proposal
 
 SIZES = (16, 8, 4, 3, 2, 1)  # the longest that recurs wins, and then its latest place
@@ -50,26 +50,28 @@ class NgramDraft:
         self._vocab_size, self._device = vocab_size, device
         self._indexes: WeakKeyDictionary[object, NgramIndex] = WeakKeyDictionary()
 
-    def match(self, work: Work) -> int:
-        return self._index(work).match()[0]
+    def match(self, scheduled: ScheduledSequence) -> int:
+        return self._index(scheduled).match()[0]
 
-    def lag(self, batch: list[Work]) -> int:
+    def lag(self, batch: list[ScheduledSequence]) -> int:
         return 0
 
-    def propose(self, batch: list[Work], running: RunningBatch, readback: Readback) -> Proposal:
-        drafts = [self._look_up(work) if work.lookahead else [] for work in batch]
+    def propose(
+        self, batch: list[ScheduledSequence], running: RunningBatch, readback: Readback
+    ) -> Proposal:
+        drafts = [self._look_up(scheduled) if scheduled.lookahead else [] for scheduled in batch]
         if running.keeps_history and any(drafts):
             wanted = [(place, at) for place, draft in enumerate(drafts) for at in range(len(draft))]
             token_ids = as_longs((drafts[place][at] for place, at in wanted), self._device)
             running.write_drafted(running.rows(wanted), token_ids)
         return Proposal.of(drafts, self._device)
 
-    def _look_up(self, work: Work) -> list[int]:
-        draft = self._index(work).continuation(work.lookahead)
+    def _look_up(self, scheduled: ScheduledSequence) -> list[int]:
+        draft = self._index(scheduled).continuation(scheduled.lookahead)
         illegal = first_illegal(draft, self._vocab_size)
         return draft if illegal is None else draft[: draft.index(illegal)]
 
-    def _index(self, work: Work) -> NgramIndex:
-        if (index := self._indexes.get(work.sequence)) is None:
-            index = self._indexes[work.sequence] = NgramIndex(work.sequence.token_ids)
+    def _index(self, scheduled: ScheduledSequence) -> NgramIndex:
+        if (index := self._indexes.get(scheduled.sequence)) is None:
+            index = self._indexes[scheduled.sequence] = NgramIndex(scheduled.sequence.token_ids)
         return index

@@ -6,11 +6,11 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from engine.sampling.gate import Draws
+from engine.sampling.gate import SampledTokens
 from engine.sampling.packing import as_longs
 from engine.sampling.readback import Readback
 from engine.sampling.running_batch import RunningBatch
-from engine.scheduling.scheduler import Work
+from engine.scheduling.scheduler import ScheduledSequence
 
 
 class Proposal:
@@ -19,7 +19,7 @@ class Proposal:
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         self.lengths, self.device = lengths, device
         self._known: dict[int, list[int]] = {}
-        self._sources: dict[int, list[tuple[Draws, int]]] = {}
+        self._sources: dict[int, list[tuple[SampledTokens, int]]] = {}
 
     @classmethod
     def of(cls, drafts: list[list[int]], device: torch.device) -> Self:
@@ -36,13 +36,13 @@ class Proposal:
         padded = (token for draft in drafts for token in draft + [-1] * (width - len(draft)))
         return as_longs(padded, self.device).view(-1, width)
 
-    def extend(self, places: list[int], draws: Draws) -> None:
+    def extend(self, places: list[int], sampled: SampledTokens) -> None:
         """Adds a token to these sequences, which all have equally many."""
         column = len(self._sources.get(places[0], ()))
         rows = slice(None) if len(places) == len(self.lengths) else as_longs(places, self.device)
-        self.token_ids[rows, column] = draws.safe_ids
+        self.token_ids[rows, column] = sampled.safe_ids
         for row, place in enumerate(places):
-            self._sources.setdefault(place, []).append((draws, row))
+            self._sources.setdefault(place, []).append((sampled, row))
 
     def on_device(self, place: int) -> Tensor:
         """Legal ids, though one that failed the gate has a stand-in."""
@@ -51,8 +51,8 @@ class Proposal:
     def read(self, place: int) -> list[int]:
         """The tokens before the first that failed the gate."""
         tokens = list(self._known.get(place, ()))
-        for draws, row in self._sources.get(place, ()):
-            if (token := draws.drafted_token(row)) is None:
+        for sampled, row in self._sources.get(place, ()):
+            if (token := sampled.drafted_token(row)) is None:
                 break
             tokens.append(token)
         return tokens
@@ -63,14 +63,16 @@ class Proposer(Protocol):
 
     guesses: tuple[float, ...]  # of its acceptance, until that is measured: see `Acceptance`
 
-    def match(self, work: Work) -> int:
+    def match(self, scheduled: ScheduledSequence) -> int:
         """How many of the last tokens recur where its draft is copied from.
 
         1 if the draft is not a copy, and 0 if there is no draft for this sequence now.
         """
 
-    def lag(self, batch: list[Work]) -> int:
+    def lag(self, batch: list[ScheduledSequence]) -> int:
         """About how many tokens a draft model must read before it can draft for these."""
 
-    def propose(self, batch: list[Work], running: RunningBatch, readback: Readback) -> Proposal:
+    def propose(
+        self, batch: list[ScheduledSequence], running: RunningBatch, readback: Readback
+    ) -> Proposal:
         """At most `lookahead` tokens for each sequence. Nothing here waits for the device."""

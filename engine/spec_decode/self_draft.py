@@ -4,19 +4,19 @@ So it never reads a prompt. It writes only the slots of this step's tokens, and 
 each of those again before it reads any.
 """
 
-from engine.scheduling.scheduler import Work
+from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.draft_model import DraftModel
 
 
 class SelfDraft(DraftModel):
     guesses: tuple[float, ...] = (0.95,)
 
-    def match(self, work: Work) -> int:
-        return int(work.sequence.generated > 0)
+    def match(self, scheduled: ScheduledSequence) -> int:
+        return int(scheduled.sequence.generated > 0)
 
-    def lag(self, batch: list[Work]) -> int:
+    def lag(self, batch: list[ScheduledSequence]) -> int:
         return 0
 
-    def _catch_up(self, batch: list[Work]) -> None:
-        for work in batch:
-            work.sequence.draft_cached = work.sequence.cached
+    def _catch_up(self, batch: list[ScheduledSequence]) -> None:
+        for scheduled in batch:
+            scheduled.sequence.draft_cached = scheduled.sequence.cached

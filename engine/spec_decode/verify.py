@@ -7,26 +7,26 @@ import torch
 from torch import Tensor
 
 from engine.sampling.batch import SamplingBatch
-from engine.sampling.gate import Draws
+from engine.sampling.gate import SampledTokens
 from engine.sampling.running_batch import RunningBatch
-from engine.scheduling.scheduler import Work
+from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.proposal import Proposal
 from engine.structured.bitmask import as_bitmask, masks_along
 
 
 def within_grammars(
-    batch: list[Work], proposal: Proposal, vocab_size: int
+    batch: list[ScheduledSequence], proposal: Proposal, vocab_size: int
 ) -> tuple[Proposal, Tensor | None]:
     """The drafts as far as their grammars let them go, and a mask for each row that verifies them.
 
     A grammar lives on the host, so with one, a step waits for a draft model's tokens.
     """
-    if not any(work.sequence.constraint for work in batch):
+    if not any(scheduled.sequence.constraint for scheduled in batch):
         return proposal, None
     drafts, masks = [], []
-    for place, work in enumerate(batch):
+    for place, scheduled in enumerate(batch):
         draft = proposal.read(place)
-        own = masks_along(work.sequence.constraint, draft)
+        own = masks_along(scheduled.sequence.constraint, draft)
         drafts.append(draft[: len(own) - 1])
         masks += own
     return Proposal.of(drafts, proposal.device), as_bitmask(masks, vocab_size, proposal.device)
@@ -42,13 +42,13 @@ def rows_to_verify(running: RunningBatch, proposal: Proposal, window: int | None
     return rows
 
 
-def verified_tokens(draws: Draws, first_row: int, draft: list[int]) -> Iterator[int]:
+def verified_tokens(sampled: SampledTokens, first_row: int, draft: list[int]) -> Iterator[int]:
     """The target's draws, up to and including the first that differs from the draft.
 
     Later rows follow a token that was never emitted, so they are not read.
     """
     for offset, drafted in enumerate([*draft, None]):
-        token = draws.token(first_row + offset)
+        token = sampled.token(first_row + offset)
         yield token
         if token != drafted:
             return

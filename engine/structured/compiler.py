@@ -8,11 +8,11 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from engine.errors import InputError
 from engine.structured import sandbox
-from engine.structured.error_messages import cause_of
+from engine.structured.error_messages import error_message
 from engine.structured.keywords import keep_enforced
 from engine.structured.narrowing import narrow
 from engine.structured.parts import Parts
-from engine.structured.token_table import Lexicon
+from engine.structured.token_table import TokenTable
 
 # As json.dumps writes it. Given free whitespace, a model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -21,21 +21,23 @@ _LIMITS = LLParserLimits(max_items_in_row=25_000, step_max_items=500_000, verbos
 _HARMLESS = 1000  # characters: a shorter grammar is not worth a trial
 
 
-def compile_form(form: str, value: Any, lexicon: Lexicon, forces_tokens: bool) -> Any:
+def compile_constraint(
+    constraint_name: str, value: Any, tokens: TokenTable, forces_tokens: bool
+) -> Any:
     """With `forces_tokens`, text that is fixed has one spelling in tokens, and else any."""
     try:
-        start = _RULES[form](value)
+        start = _RULES[constraint_name](value)
         start.encode()
     except UnicodeEncodeError:
         raise InputError("it is not valid Unicode") from None
     options = json.dumps({"no_forcing": not forces_tokens})
     grammar = LLMatcher.grammar_from_lark(f"%llguidance {options}\n{start}")
-    if len(start) > _HARMLESS and form != "choices" and not sandbox.survives(grammar):
+    if len(start) > _HARMLESS and constraint_name != "choices" and not sandbox.survives(grammar):
         raise InputError("it is too complex to compile")
-    matcher = LLMatcher(lexicon.for_matcher, grammar, log_level=0, limits=_LIMITS)
+    matcher = LLMatcher(tokens.for_matcher, grammar, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()  # an empty language, or one too costly, shows only here
     if matcher.is_error():
-        raise InputError(cause_of(matcher))
+        raise InputError(error_message(matcher))
     if warnings := matcher.get_grammar_warnings():
         raise InputError(warnings[0])
     return matcher

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from engine.structured.error_messages import cause_of
+from engine.structured.error_messages import error_message
 
 
 class Grammar(NamedTuple):
-    form: str
+    constraint_name: str
     start: Any  # llguidance's matcher, which is only ever copied
     vocab_size: int  # also the id that the matcher allows where the text is whole
     stops: int
@@ -55,7 +55,8 @@ class Constraint:
         if self._ahead[:1] != [token]:
             self._step(0, token)
             if self._matcher.is_error():
-                self.error = f"{self._grammar.form} cannot be enforced: {cause_of(self._matcher)}"
+                name = self._grammar.constraint_name
+                self.error = f"{name} cannot be enforced: {error_message(self._matcher)}"
         self._output.append(token)
         del self._ahead[0], self._masks[0]
 

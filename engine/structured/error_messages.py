@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 
-def cause_of(matcher: Any) -> str:
+def error_message(matcher: Any) -> str:
     """Its error in one line, without the grammar that we wrote around the user's text."""
     message: str = matcher.get_error()
     if message.startswith("NoExtension"):

@@ -21,10 +21,10 @@ def survives(grammar: str) -> bool:
     """Whether it compiles, or is refused, within the limits."""
     call = [sys.executable, "-P", __file__, str(SECONDS)]
     # In a group of its own, so that Ctrl-C does not read as a grammar's failure.
-    trial = subprocess.run(call, input=grammar.encode(), capture_output=True, process_group=0)
-    if trial.returncode > 0:
-        raise RuntimeError(f"a grammar's trial could not run: {trial.stderr.decode()}")
-    return trial.returncode == 0
+    process = subprocess.run(call, input=grammar.encode(), capture_output=True, process_group=0)
+    if process.returncode > 0:
+        raise RuntimeError(f"a grammar's trial could not run: {process.stderr.decode()}")
+    return process.returncode == 0
 
 
 def _compile(grammar: str) -> None:

@@ -9,7 +9,7 @@ from llguidance.hf import from_tokenizer
 from engine.errors import InputError, one_line
 
 
-class Lexicon:
+class TokenTable:
     """The ids that the sampler can draw, and one more, `size`, that stands for "the text is whole".
 
     So a grammar is the same whichever tokens a model or a request ends on.

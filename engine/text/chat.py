@@ -46,7 +46,7 @@ class ChatEncoder:
         for message in messages:
             if message["role"] == "developer" and not template.reads("developer"):
                 message["role"] = "system"  # OpenAI's newer name for it
-        self._say(_doubts(template, messages, options))
+        self._say(_warnings(template, messages, options))
         continues, opens = bool(options.continue_final_message), options.add_generation_prompt
 
         def render(change: Callable[[str], str]) -> str:
@@ -92,7 +92,7 @@ def _probe(
     return _Prepared(template, frozenset(guarded), turn_end)
 
 
-def _doubts(template: ChatTemplate, messages: list[Message], options: ChatOptions) -> list[str]:
+def _warnings(template: ChatTemplate, messages: list[Message], options: ChatOptions) -> list[str]:
     given = [*template.variables, *["tools"] * bool(options.tool_list)]
     given += ["tool_calls"] * any("tool_calls" in each for each in messages)
     doubts = [

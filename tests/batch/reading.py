@@ -4,14 +4,14 @@ import os
 import threading
 
 from engine import SamplingParams
-from engine.batch.input.rows import Rows
+from engine.batch.input.rows import RowReader
 from engine.options.command import CommandOptions
 from engine.options.input import InputOptions
 
 
 def open_rows(path, **options):
     command = CommandOptions.pick(options | {"input": path})
-    return Rows(command, InputOptions.pick(options), SamplingParams.pick(options))
+    return RowReader(command, InputOptions.pick(options), SamplingParams.pick(options))
 
 
 def piped(path, content):

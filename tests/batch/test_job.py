@@ -7,7 +7,7 @@ import os
 import pytest
 
 from engine import SamplingParams
-from engine.sampling.seeds import row_seed
+from engine.options.seeds import row_seed
 from tests import tiny
 from tests.command import run
 

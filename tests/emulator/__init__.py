@@ -31,13 +31,13 @@ def configure(order, skipped_barrier=""):
 def install(monkeypatch, order):
     """From here on, the CPU counts as a GPU. All else is the package's own CUDA backend."""
     configure(order)
-    notes = cuda._notes
+    adjustments = cuda._adjustments
 
-    def poisoned_notes(batch, vocab_size):
-        scratch = notes(batch, vocab_size)
+    def poisoned(batch, vocab_size):
+        scratch = adjustments(batch, vocab_size)
         return scratch if scratch is None else scratch.fill_(-1)
 
     monkeypatch.setattr(native, "cuda_library", library)
     monkeypatch.setattr(cuda, "is_gpu", lambda device: device.type == "cpu")
     monkeypatch.setattr(cuda, "current_stream", lambda device: contextlib.nullcontext((0, False)))
-    monkeypatch.setattr(cuda, "_notes", poisoned_notes)
+    monkeypatch.setattr(cuda, "_adjustments", poisoned)

@@ -4,11 +4,11 @@ import itertools
 
 import torch
 
-from engine.modeling.attention import LayerShape, ReferenceAttention
+from engine.modeling.attention import KVShape, ReferenceAttention
 from engine.modeling.backends.cpu.attention import NativeAttention
 from engine.modeling.backends.cpu.matrix import Matrix
 from engine.modeling.backends.cpu.program import Program
-from engine.modeling.forward_batch import Feed, Layout
+from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
 from engine.scheduling.block_manager import blocks_for
 from engine.system.pages import Arena
 
@@ -26,8 +26,8 @@ def linear(x, matrix, **how):
     return do.finish(do.linear(do.given(x.shape[1]), matrix, **how)).run(x)
 
 
-def layout_of(*feeds):
-    return Layout.of(feeds, 1000, CPU)
+def batch_of(*chunks):
+    return ForwardBatch.of(chunks, 1000, CPU)
 
 
 class Texts:
@@ -36,7 +36,7 @@ class Texts:
     def __init__(self, lengths, shape, group):
         order = iter(torch.randperm(sum(map(blocks_for, lengths))).tolist())
         self.tables = [list(itertools.islice(order, blocks_for(length))) for length in lengths]
-        self.blocks, self.shapes = sum(map(len, self.tables)), [LayerShape(1, 3, 5), shape]
+        self.blocks, self.shapes = sum(map(len, self.tables)), [KVShape(1, 3, 5), shape]
         heads, key_size, value_size = shape
         sizes = (heads * group, key_size), (heads, key_size), (heads, value_size)
         self.numbers = [[torch.randn(length, *size) for size in sizes] for length in lengths]
@@ -58,9 +58,12 @@ class Texts:
                 for number, numbers in enumerate(self.numbers)
                 if start < len(numbers[0])
             }
-            feeds = [Feed([0] * len(part[0]), start, self.tables[n]) for n, part in parts.items()]
+            chunks = [
+                SequenceChunk([0] * len(part[0]), start, self.tables[n])
+                for n, part in parts.items()
+            ]
             joined = map(torch.cat, zip(*parts.values(), strict=True))
-            mixed = attention(1, layout_of(*feeds), *joined, scoring)
-            for n, rows in zip(parts, mixed.split([len(f.token_ids) for f in feeds]), strict=True):
+            mixed = attention(1, batch_of(*chunks), *joined, scoring)
+            for n, rows in zip(parts, mixed.split([len(f.token_ids) for f in chunks]), strict=True):
                 results[n].append(rows)
         return torch.cat([rows for result in results for rows in result])

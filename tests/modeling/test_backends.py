@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engine import SamplingParams
 from engine.modeling.checkpoint import Checkpoint
-from engine.modeling.forward_batch import Feed
+from engine.modeling.forward_batch import SequenceChunk
 from engine.system import native
 from tests import tiny
 
@@ -28,8 +28,8 @@ def checkpoint(folder, dtype="auto", quantize=False):
 
 def logits_of(loaded):
     runner = loaded.runner(loaded.load(), 3)
-    first = runner.forward([Feed(IDS[:23], 0, [2, 0, 1], drawn=23)])
-    return torch.cat([first, runner.forward([Feed(IDS[23:], 23, [2, 0, 1], drawn=17)])])
+    first = runner.forward([SequenceChunk(IDS[:23], 0, [2, 0, 1], drawn=23)])
+    return torch.cat([first, runner.forward([SequenceChunk(IDS[23:], 23, [2, 0, 1], drawn=17)])])
 
 
 @torch.no_grad()

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from engine.modeling.attention import LayerShape, ReferenceAttention, Scoring
+from engine.modeling.attention import AttentionParams, KVShape, ReferenceAttention
 from engine.modeling.backends.cuda.attention import BatchedAttention, gpu_attention
-from engine.modeling.forward_batch import Feed, Layout
+from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
 
 # The interpreter computes with NumPy, which warns of the NaNs that these tests feed it.
 pytestmark = pytest.mark.filterwarnings("ignore:.*(invalid value|All-NaN):RuntimeWarning")
@@ -46,12 +46,14 @@ def paged(kind, inputs, shape, scoring, device):
     passes = []
     for starts, ends in zip([(0, 0, 0), *STEPS], STEPS, strict=False):
         spans = list(zip(starts, ends, strict=True))
-        feeds = [Feed([0] * (b - a), a, t) for (a, b), t in zip(spans, TABLES, strict=True)]
+        chunks = [
+            SequenceChunk([0] * (b - a), a, t) for (a, b), t in zip(spans, TABLES, strict=True)
+        ]
         flat = [
             torch.cat([own[i][a:b] for own, (a, b) in zip(inputs, spans, strict=True)]).to(device)
             for i in range(3)
         ]
-        result = attention(0, Layout.of(feeds, 1, torch.device(device)), *flat, scoring)
+        result = attention(0, ForwardBatch.of(chunks, 1, torch.device(device)), *flat, scoring)
         passes.append(result.cpu().split([b - a for a, b in spans]))
     return [torch.cat(parts) for parts in zip(*passes, strict=True)]
 
@@ -60,12 +62,12 @@ def paged(kind, inputs, shape, scoring, device):
 @pytest.mark.parametrize(
     ("shape", "group", "scoring", "dtype"),
     [
-        (LayerShape(2, 64, 64), 3, Scoring(0.125), torch.float32),
-        (LayerShape(1, 24, 10), 1, Scoring(0.3, window=8), torch.float32),
-        (LayerShape(1, 256, 256), 2, Scoring(0.2, window=33, softcap=2.0), torch.float32),
-        (LayerShape(1, 80, 80), 7, Scoring(0.1), torch.float16),
+        (KVShape(2, 64, 64), 3, AttentionParams(0.125), torch.float32),
+        (KVShape(1, 24, 10), 1, AttentionParams(0.3, window=8), torch.float32),
+        (KVShape(1, 256, 256), 2, AttentionParams(0.2, window=33, softcap=2.0), torch.float32),
+        (KVShape(1, 80, 80), 7, AttentionParams(0.1), torch.float16),
         pytest.param(
-            LayerShape(8, 128, 128), 4, Scoring(0.1), torch.bfloat16, marks=pytest.mark.gpu
+            KVShape(8, 128, 128), 4, AttentionParams(0.1), torch.bfloat16, marks=pytest.mark.gpu
         ),
     ],
 )
@@ -80,7 +82,7 @@ def test_chunks_of_a_batch_attend_as_whole_sequences_do(
 @pytest.mark.parametrize("kind", [BatchedAttention, ReferenceAttention])
 @pytest.mark.parametrize(("part", "bad"), [(1, torch.nan), (2, torch.nan), (2, torch.inf)])
 def test_a_bad_key_or_value_spoils_only_the_queries_that_see_it(triton_device, kind, part, bad):
-    shape, scoring = LayerShape(1, 24, 10), Scoring(0.3, window=8)
+    shape, scoring = KVShape(1, 24, 10), AttentionParams(0.3, window=8)
     inputs = sequences(shape, 1, torch.float32)
     inputs[0][part][40, 0, 3] = bad
     results = paged(kind, inputs, shape, scoring, triton_device)
@@ -94,5 +96,5 @@ def test_a_kernel_that_does_not_compile_leaves_the_reference_and_says_so(monkeyp
 
     monkeypatch.setattr(BatchedAttention, "__call__", fail)
     with pytest.warns(RuntimeWarning, match="slow attention.*no C compiler"):
-        chosen = gpu_attention([LayerShape(1, 8, 8)], 1, torch.float32, torch.device("cpu"))
+        chosen = gpu_attention([KVShape(1, 8, 8)], 1, torch.float32, torch.device("cpu"))
     assert type(chosen) is ReferenceAttention

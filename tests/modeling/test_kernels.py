@@ -6,14 +6,14 @@ import pytest
 import torch
 from torch.nn import functional
 
-from engine.modeling.attention import LayerShape, Scoring
+from engine.modeling.attention import AttentionParams, KVShape
 from engine.modeling.backends.cpu.matrix import Matrix
 from engine.modeling.backends.cpu.program import Norm, Program
-from engine.modeling.forward_batch import Feed
-from engine.scheduling.block_manager import BLOCK_TOKENS
+from engine.modeling.forward_batch import SequenceChunk
+from engine.scheduling.block_manager import BLOCK_SIZE
 from engine.system.pages import Arena
 from tests.exact import bits, threads
-from tests.modeling.kernel_calls import Texts, layout_of, linear, packed
+from tests.modeling.kernel_calls import Texts, batch_of, linear, packed
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
@@ -116,7 +116,7 @@ def test_an_embedding_reads_rows_of_a_matrix(dtype):
     do.finish(do.embed(packed(places, torch.float32), by_position=True, add_to=x))
     ids = [69, 0, 16, 31, 32]
     held = in_int8(words, is_weight=True) if dtype == torch.int8 else words
-    assert do.run(layout=layout_of(Feed(ids, 4, [0]))).equal(held[ids].float() + places[4:])
+    assert do.run(batch=batch_of(SequenceChunk(ids, 4, [0]))).equal(held[ids].float() + places[4:])
 
 
 @pytest.mark.parametrize("size", [1, 7, 48, 100])
@@ -133,27 +133,27 @@ def test_norms_match_torchs(size):
 @pytest.mark.parametrize("half", [1, 20, 32])
 def test_a_rotation_multiplies_complex_numbers(half):
     x, frequencies = torch.randn(4, 3, 2 * half), torch.rand(half)
-    layout = layout_of(Feed([0] * 4, 100_000, range(7000)))
-    turns = torch.polar(torch.tensor(1.5), layout.positions[:, None, None] * frequencies)
+    batch = batch_of(SequenceChunk([0] * 4, 100_000, range(7000)))
+    turns = torch.polar(torch.tensor(1.5), batch.positions[:, None, None] * frequencies)
     expected = torch.complex(x[..., :half], x[..., half:]) * turns
 
     do, identity = Program(), packed(torch.eye(6 * half), torch.float32)
     copy = do.linear(do.given(6 * half), identity)
-    ours = do.finish(do.rotate(copy, do.angles(frequencies, 1.5))).run(x, layout=layout)
+    ours = do.finish(do.rotate(copy, do.angles(frequencies, 1.5))).run(x, batch=batch)
     assert_close(ours, torch.cat([expected.real, expected.imag], 2).flatten(1))
 
 
 @pytest.mark.parametrize(
     ("shape", "group", "scoring"),
     [
-        (LayerShape(3, 64, 64), 3, Scoring(0.125)),
-        (LayerShape(2, 8, 8), 1, Scoring(2.0, window=1)),
-        (LayerShape(1, 24, 9), 7, Scoring(0.3, window=21, softcap=2.0)),
-        (LayerShape(2, 5, 136), 2, Scoring(1.0, window=70)),
+        (KVShape(3, 64, 64), 3, AttentionParams(0.125)),
+        (KVShape(2, 8, 8), 1, AttentionParams(2.0, window=1)),
+        (KVShape(1, 24, 9), 7, AttentionParams(0.3, window=21, softcap=2.0)),
+        (KVShape(2, 5, 136), 2, AttentionParams(1.0, window=70)),
     ],
 )
 def test_attention_matches_the_reference_with_the_same_bits_in_any_chunks(shape, group, scoring):
-    texts = Texts([150, 1, BLOCK_TOKENS, 67], shape, group)
+    texts = Texts([150, 1, BLOCK_SIZE, 67], shape, group)
     whole = texts.attend(texts.native(), scoring, 150)
     assert_close(whole, texts.attend(texts.reference(), scoring, 150))
     for count, chunk in [(1, 1), (2, 2), (3, 5), (7, 33)]:
@@ -163,7 +163,7 @@ def test_attention_matches_the_reference_with_the_same_bits_in_any_chunks(shape,
 
 @pytest.mark.parametrize("spoiled", [1, 2], ids=["key", "value"])
 def test_a_nan_reaches_only_the_queries_that_see_it(spoiled):
-    texts, scoring = Texts([40, 9], LayerShape(1, 8, 8), 2), Scoring(1.0, window=6)
+    texts, scoring = Texts([40, 9], KVShape(1, 8, 8), 2), AttentionParams(1.0, window=6)
     sound = texts.attend(texts.native(), scoring, 40)
     texts.numbers[0][spoiled][19] = torch.nan
     ours = texts.attend(texts.native(), scoring, 40)

@@ -48,7 +48,10 @@ def test_replace_reads_no_schema_or_list_again(monkeypatch):
         replace(held[1], stop_token_ids=held[1].stop)
     monkeypatch.delattr(schema, "json")
     monkeypatch.setattr(kinds.Text, "check", None)
-    assert [replace(params, seed=1).form for params in held] == ["json_schema", "choices"]
+    assert [replace(params, seed=1).constraint_name for params in held] == [
+        "json_schema",
+        "choices",
+    ]
 
 
 def doubled(times):

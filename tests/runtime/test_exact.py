@@ -74,7 +74,7 @@ def test_with_any_draft(subject, draft):
 
 
 def test_in_other_chunks(subject, monkeypatch):
-    monkeypatch.setattr("engine.scheduling.scheduler.STEP_TOKENS", 7)
+    monkeypatch.setattr("engine.scheduling.scheduler.MAX_BATCHED_TOKENS", 7)
     llm = subject.load(prefix_cache=False)
     passes = tiny.embedded(llm)
     assert numbers(llm.generate(PROMPTS, PARAMS)) == subject.expected
@@ -104,13 +104,13 @@ def logits_by_text(llm, prompts, params):
     runner, found, texts = tiny.runner_of(llm), {}, {}
     network = runner.network
 
-    def watched(layout, attention):
-        logits = network(layout, attention)
-        ids, rows = layout.token_ids.tolist(), iter(logits)
-        for feed, first in zip(layout.feeds, layout.firsts.tolist(), strict=False):
-            text = texts.setdefault(feed.blocks[0], [])
-            text[feed.start :] = ids[first : first + feed.end - feed.start]
-            for end in range(feed.end - feed.drawn, feed.end):
+    def watched(batch, attention):
+        logits = network(batch, attention)
+        ids, rows = batch.token_ids.tolist(), iter(logits)
+        for chunk, first in zip(batch.chunks, batch.query_starts.tolist(), strict=False):
+            text = texts.setdefault(chunk.blocks[0], [])
+            text[chunk.start :] = ids[first : first + chunk.end - chunk.start]
+            for end in range(chunk.end - chunk.drawn, chunk.end):
                 found[tuple(text[: end + 1])] = next(rows).view(torch.int32)
         return logits
 

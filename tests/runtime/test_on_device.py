@@ -61,15 +61,17 @@ def test_a_long_markdown_table_gives_200_legal_ids_and_top_k_1_is_greedy(device,
 
 
 def test_the_steps_of_one_group_share_the_kernels_scratch(device, target, monkeypatch):
-    llm, given, notes = load(target, device), [], cuda._notes
-    monkeypatch.setattr(cuda, "_notes", lambda *call: given.append(notes(*call)) or given[-1])
+    llm, given, adjustments = load(target, device), [], cuda._adjustments
+    monkeypatch.setattr(
+        cuda, "_adjustments", lambda *call: given.append(adjustments(*call)) or given[-1]
+    )
     llm.generate([[5], [6]], MIXED[1])
     assert len(given) == 12
     assert all(scratch is given[0] for scratch in given)
 
 
 def steps_of(llm):
-    steps, drawer = [], llm._engine.loop.decoder.target
+    steps, drawer = [], llm._engine.loop.decode_step.target
     draw = drawer.draw
     drawer.draw = lambda *call: steps.append(True) or draw(*call)
     return steps

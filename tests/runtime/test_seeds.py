@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from engine import SamplingParams
+from engine.options.seeds import row_seed, sample_key
 from engine.sampling import SamplingBatch, sample
-from engine.sampling.seeds import row_seed, sample_key
 from tests import tiny
 
 PROMPTS = ["Once upon a time", "The capital of France is", "def main():", "A"]

@@ -3,7 +3,7 @@
 import pytest
 
 from engine import LLM, SamplingParams
-from engine.modeling.forward_batch import Feed
+from engine.modeling.forward_batch import SequenceChunk
 from engine.sampling import Status, cpu, cuda
 from engine.spec_decode.draft_model import DraftModel
 from tests import tiny
@@ -99,7 +99,7 @@ def test_a_failed_row_ends_its_request_and_keeps_its_earlier_tokens(draft, tmp_p
 
 def test_the_runner_itself_refuses_an_illegal_id(plain):
     with pytest.raises(RuntimeError, match="-1 got past the gate"):
-        tiny.runner_of(plain).forward([Feed([-1], 0, [0])])
+        tiny.runner_of(plain).forward([SequenceChunk([-1], 0, [0])])
 
 
 def test_a_long_markdown_table_gives_200_legal_ids_and_top_k_1_is_greedy(gpt2):

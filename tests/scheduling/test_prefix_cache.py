@@ -99,7 +99,7 @@ def test_finished_texts_do_not_fill_a_default_cache(target):
     for options in ({}, {"kv_cache_tokens": 8000}):
         llm = tiny.load(target, max_batch_size=2, **options)
         llm.generate(prompts, ONE)
-        touched.append(llm._engine.loop.pool._touched * 16)
+        touched.append(llm._engine.loop.block_manager._touched * 16)
     assert touched[0] <= 1024 + 3 * 112 < 40 * 96 <= touched[1]
 
 
@@ -108,8 +108,8 @@ def spoil_pass(llm, number):
     runner, calls = tiny.runner_of(llm), tiny.embedded(llm)
     network = runner.network
 
-    def faulty(layout, attention):
-        logits = network(layout, attention)
+    def faulty(batch, attention):
+        logits = network(batch, attention)
         if len(calls) == number:
             logits[0] = torch.nan
         return logits

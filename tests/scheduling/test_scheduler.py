@@ -5,7 +5,7 @@ import random
 import pytest
 
 from engine import SamplingParams
-from engine.scheduling.scheduler import STEP_TOKENS
+from engine.scheduling.scheduler import MAX_BATCHED_TOKENS
 from tests import tiny
 
 PROMPTS = [[5 + row] * 10 for row in range(4)]
@@ -13,7 +13,7 @@ FORTY = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
 
 
 def blocks_held(llm):
-    return llm._engine.loop.pool.held_tokens // 16
+    return llm._engine.loop.block_manager.held_tokens // 16
 
 
 def test_a_cache_with_room_for_two_of_four_requests_preempts_and_changes_nothing(plain, target):
@@ -47,7 +47,7 @@ def test_a_long_prompt_is_fed_in_chunks_while_others_decode(target):
     llm = tiny.load(target)
     calls = tiny.embedded(llm)
     llm.generate([[5], [6] * 1000], SamplingParams(max_tokens=3, ignore_eos=True))
-    assert list(map(len, calls)) == [STEP_TOKENS, 1 + 1000 - (STEP_TOKENS - 1), 2, 1]
+    assert list(map(len, calls)) == [MAX_BATCHED_TOKENS, 1 + 1000 - (MAX_BATCHED_TOKENS - 1), 2, 1]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -136,5 +136,5 @@ def test_a_block_that_was_lost_beside_a_paused_stream_costs_no_request(target, p
     params = SamplingParams(seed=1, max_tokens=60, ignore_eos=True)
     paused = llm.stream([5], params)
     next(paused)
-    llm._engine.loop.pool._take()  # as when Ctrl-C comes before the block reaches its table
+    llm._engine.loop.block_manager._take()  # as when Ctrl-C comes before a table has it
     assert tiny.ids(llm.generate([[6]], params)) == tiny.ids(plain.generate([[6]], params))

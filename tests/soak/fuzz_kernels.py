@@ -4,12 +4,12 @@ from collections import Counter
 
 import torch
 
-from engine.modeling.attention import LayerShape, Scoring
+from engine.modeling.attention import AttentionParams, KVShape
 from engine.modeling.backends.cpu.abi import FORMATS
 from engine.modeling.backends.cpu.program import Norm, Program
-from engine.modeling.forward_batch import Feed
+from engine.modeling.forward_batch import SequenceChunk
 from tests.exact import bits, threads
-from tests.modeling.kernel_calls import Texts, layout_of, linear, packed
+from tests.modeling.kernel_calls import Texts, batch_of, linear, packed
 from tests.soak.hostile import hostile_rows
 
 
@@ -57,8 +57,10 @@ def _embedding(rng):
     ids = [size - 1, *rng.choices(range(size), k=rng.randrange(size))]
     x = do.embed(_matrix(rng, size, width))
     do.finish(do.wanted(do.embed(_matrix(rng, len(ids), width), by_position=True, add_to=x)))
-    whole = do.run(layout=layout_of(Feed(ids, 0, range(13), drawn=len(ids))))
-    assert bits(do.run(layout=layout_of(Feed(ids, 0, range(13), drawn=1)))) == bits(whole[-1:])
+    whole = do.run(batch=batch_of(SequenceChunk(ids, 0, range(13), drawn=len(ids))))
+    assert bits(do.run(batch=batch_of(SequenceChunk(ids, 0, range(13), drawn=1)))) == bits(
+        whole[-1:]
+    )
 
 
 def _norm(rng):
@@ -77,17 +79,17 @@ def _rotation(rng):
     do.finish(do.rotate(x, do.angles(frequencies, rng.choice([1, 1e30]))))
 
     def run(x, first):
-        return do.run(x, layout=layout_of(Feed([0] * len(x), start + first, range(7000))))
+        return do.run(x, batch=batch_of(SequenceChunk([0] * len(x), start + first, range(7000))))
 
     _check_rows(rng, width, run)
 
 
 def _attention(rng):
-    shape = LayerShape(_size(rng, 3), _size(rng, 5, 140), _size(rng, 5, 140))
+    shape = KVShape(_size(rng, 3), _size(rng, 5, 140), _size(rng, 5, 140))
     lengths = [_size(rng, 3, 40, 130) for _ in range(rng.randint(2, 4))]
     texts = Texts(lengths, shape, group=_size(rng, 1, 8))
     window, softcap = rng.choice([None, 1, 21, 2**40]), rng.choice([None, 1e-30, 30])
-    scoring = Scoring(rng.choice([0.1, 1e-30, 1e30]), window, softcap)
+    scoring = AttentionParams(rng.choice([0.1, 1e-30, 1e30]), window, softcap)
     sound = texts.attend(texts.native(), scoring, max(lengths))[: lengths[0]]
     for numbers in texts.numbers[1:]:
         for x in rng.sample(numbers, rng.randint(1, 3)):

@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 from tqdm import tqdm
 
-from engine.sampling.seeds import sample_key
+from engine.options.seeds import sample_key
 from tests import tiny
 from tests.soak.requests import CONTEXT, POISON, random_requests
 from tests.soak.saboteur import Saboteur
@@ -135,12 +135,12 @@ class Rig:
         self._counts["streams cancelled" if stream.is_cancelled else "streams read to the end"] += 1
 
     def _check_blocks(self):
-        pool = self.llm._engine.loop.pool
+        pool = self.llm._engine.loop.block_manager
         assert not pool.tables and not pool.held_tokens, "a cache block is still held"
         assert sorted([*pool._free, *pool._idle]) == [*range(pool._touched)], "a block was lost"
 
     def _count_preemptions(self):
-        pool = self.llm._engine.loop.pool
+        pool = self.llm._engine.loop.block_manager
         reserve = pool.reserve
 
         def counting(sequence, tokens):

@@ -18,7 +18,7 @@ class Saboteur:
         self.victims = set()  # the keys of the samples whose own logits it has spoiled
         self._counts, self._rng, self._may_interrupt = counts, None, False
         loop = llm._engine.loop
-        decoder = loop.decoder
+        decoder = loop.decode_step
 
         def decode(batch):
             self._batch = batch
@@ -27,7 +27,7 @@ class Saboteur:
         self._watch(tiny.runner_of(llm), is_target=True)
         if hasattr(decoder.proposer, "_runner"):
             self._watch(tiny.runner_of(llm, "draft"), is_target=False)
-        loop.decoder = SimpleNamespace(decode=decode)
+        loop.decode_step = SimpleNamespace(decode=decode)
 
     @contextmanager
     def at_work(self, rng):
@@ -52,14 +52,14 @@ class Saboteur:
     def _watch(self, runner, is_target):
         network = runner.network
 
-        def watched(layout, attention):
-            ids = layout.token_ids.tolist()
+        def watched(batch, attention):
+            ids = batch.token_ids.tolist()
             assert min(ids) >= 0 and max(ids) < tiny.VOCAB_SIZE, f"an embedding saw one of {ids}"
             self._counts["ids seen by an embedding, all legal"] += len(ids)
-            logits = network(layout, attention)
+            logits = network(batch, attention)
             if self._may_interrupt and self._happens(0.02, "calls interrupted"):
                 raise KeyboardInterrupt
-            drawn = [place for place, feed in enumerate(layout.feeds) for _ in range(feed.drawn)]
+            drawn = [place for place, chunk in enumerate(batch.chunks) for _ in range(chunk.drawn)]
             if drawn and self._happens(0.01, "rows of logits spoiled"):
                 row = self._rng.randrange(len(drawn))
                 logits[row, self._rng.randrange(tiny.VOCAB_SIZE)] = self._rng.choice(

@@ -20,19 +20,19 @@ def test_a_short_soak_meets_every_kind_of_trouble_and_keeps_every_promise(tmp_pa
 def open_gate(patch):
     patch.setattr(gate, "passes", lambda ids, status, size: status == 0)
     patch.setattr(forward_batch, "first_illegal", lambda ids, size: None)
-    patch.setattr(gate.Draws, "token", lambda draws, row: int(draws._read(row)[2]) % 259)
+    patch.setattr(gate.SampledTokens, "token", lambda draws, row: int(draws._read(row)[2]) % 259)
 
 
 def wrong_redraw(patch):
-    patch.setattr(gate.Draws, "_draw_again", lambda draws, row: (0, 5))
+    patch.setattr(gate.SampledTokens, "_draw_again", lambda draws, row: (0, 5))
 
 
 def lost_block(patch):
-    def leaky(pool, sequence, release=block_manager.BlockPool.release):
+    def leaky(pool, sequence, release=block_manager.BlockManager.release):
         release(pool, sequence)
         del pool._free[:1]
 
-    patch.setattr(block_manager.BlockPool, "release", leaky)
+    patch.setattr(block_manager.BlockManager, "release", leaky)
 
 
 def leak(patch):

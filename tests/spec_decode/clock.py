@@ -13,16 +13,16 @@ class Machine:
         self.free, self.share, self.delay = free, share, delay
         self.now = 0.0
         self.fed = []  # the tokens of each of the target's passes
-        if auto := llm._engine.loop.auto_length:
+        if auto := llm._engine.loop.draft_length:
             auto.clock = lambda: self.now
             auto._share = auto._share and 0.2  # as if a draft model were of that size
         tiny.after_each_pass(llm, self._target_ran)
-        if hasattr(llm._engine.loop.decoder.proposer, "_runner"):
-            tiny.after_each_pass(llm, lambda layout: self._spend(layout, self.share), "draft")
+        if hasattr(llm._engine.loop.decode_step.proposer, "_runner"):
+            tiny.after_each_pass(llm, lambda batch: self._spend(batch, self.share), "draft")
 
-    def _target_ran(self, layout):
-        self._spend(layout, 1)
-        self.fed.append(len(layout.token_ids))
+    def _target_ran(self, batch):
+        self._spend(batch, 1)
+        self.fed.append(len(batch.token_ids))
 
-    def _spend(self, layout, share):
-        self.now += share * max(1, len(layout.token_ids) / self.free) * self.delay(len(self.fed))
+    def _spend(self, batch, share):
+        self.now += share * max(1, len(batch.token_ids) / self.free) * self.delay(len(self.fed))

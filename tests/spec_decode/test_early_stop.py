@@ -75,7 +75,7 @@ def test_a_draft_that_knows_its_weak_places_beats_fixed_lengths(counters):
 def test_beside_the_cuda_sampler_no_draft_step_is_read(counters, device):
     target, draft = counters
     llm = LLM(target, draft=draft, device=device, dtype="float32", kv_cache_tokens=64)
-    auto, steps = llm._engine.loop.auto_length, []
+    auto, steps = llm._engine.loop.draft_length, []
     auto.clock, auto._share = lambda: steps.append(True) or len(steps), 0.1
     with host_reads() as reads:
         llm.generate([[0]], SamplingParams(seed=1, max_tokens=40))

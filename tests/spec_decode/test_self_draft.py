@@ -6,7 +6,7 @@ import pytest
 
 from engine import SamplingParams
 from engine.options.engine import EngineOptions
-from engine.runtime.config import Plan
+from engine.runtime.config import EngineConfig
 from tests import tiny
 
 PROMPT = list(range(5, 105))
@@ -42,7 +42,7 @@ def test_ctrl_c_after_a_draft_step_leaves_none_of_its_numbers_to_the_target(targ
 def test_it_takes_no_room_from_the_cache_but_that_of_its_weights(target, monkeypatch):
     monkeypatch.setattr("engine.runtime.config.device_memory", lambda _: 20_000_000)
     alone, with_self, with_model = (
-        Plan(EngineOptions(model=target, device="cpu", draft=draft))
+        EngineConfig(EngineOptions(model=target, device="cpu", draft=draft))
         .request_builder()
         .capacity.cache_tokens
         for draft in ("none", "self", target)

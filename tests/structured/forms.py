@@ -29,7 +29,7 @@ TICKET = {
     "required": ["team", "summary", "priority", "steps"],
     "additionalProperties": False,
 }
-FORMS = [
+CONSTRAINTS = [
     {"json_schema": TICKET},
     {"regex": r"([ab]{2}-\d ){3,8}"},
     {"choices": ["yes", "yes and no", "nö 🙂"]},

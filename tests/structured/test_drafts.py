@@ -13,20 +13,20 @@ from tests.command import run
 from tests.host_reads import host_reads
 from tests.sampling.test_gate import break_backend
 from tests.spec_decode.clock import Machine
-from tests.structured.forms import FORMS, TICKET, assert_fits
+from tests.structured.forms import CONSTRAINTS, TICKET, assert_fits
 
 # The prompt spells keys of the schema, so that ngram drafts what is legal and what is not.
 PROMPT = '{"do": "ab-1 ab-1 ", "now": yes and no, "summary": 1}'
 MIXED = [
     SamplingParams(seed=5, n=2, max_tokens=300, frequency_penalty=0.1, logprobs=1, **form)
-    for form in FORMS
+    for form in CONSTRAINTS
 ]
 MIXED.insert(1, SamplingParams(seed=5, max_tokens=40, ignore_eos=True))
 PROMPTS = [PROMPT] * len(MIXED)
 
 
 def assert_all_fit(results):
-    for result, form in zip([results[0], *results[2:]], FORMS, strict=True):
+    for result, form in zip([results[0], *results[2:]], CONSTRAINTS, strict=True):
         assert_fits([result], **form)
 
 
@@ -57,7 +57,7 @@ def test_every_draft_gives_the_plain_text_and_logprobs(target, kind, length, exp
 def test_a_preempted_sequence_keeps_its_place_in_the_grammar(target, kind, prefix_cache, expected):
     options = {"draft_tokens": 3, "kv_cache_tokens": 368, "prefix_cache": prefix_cache}
     llm = tiny.load(target, draft=kind, **options)
-    pool, unfinished = llm._engine.loop.pool, []
+    pool, unfinished = llm._engine.loop.block_manager, []
     release = pool.release
     pool.release = lambda each: unfinished.append(not each.finish_reason) or release(each)
     assert tiny.essence(llm.generate(PROMPTS * 2, MIXED * 2)) == tiny.essence(expected * 2)

@@ -259,7 +259,7 @@ def test_a_missing_extra_is_named(target, monkeypatch):
 
 
 def test_the_engine_does_not_import_llguidance_unasked():
-    check = "import sys, engine.request, engine.decoder; sys.exit('llguidance' in sys.modules)"
+    check = "import sys, engine.runtime.engine; sys.exit('llguidance' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

@@ -11,7 +11,7 @@ from engine import SamplingParams
 from engine.structured import compiler
 from tests import tiny
 from tests.command import run
-from tests.structured.forms import FORMS, TICKET, assert_fits
+from tests.structured.forms import CONSTRAINTS, TICKET, assert_fits
 
 
 def only(llm, prompt="Hi", **settings):
@@ -23,7 +23,7 @@ def ids_of(llm, text):
     return llm.tokenizer.encode(text, add_special_tokens=False)
 
 
-@pytest.mark.parametrize("form", FORMS, ids=lambda form: next(iter(form)))
+@pytest.mark.parametrize("form", CONSTRAINTS, ids=lambda form: next(iter(form)))
 def test_generate_chat_stream_and_the_command_obey_a_form(plain, target, form, capfd):
     params = SamplingParams(seed=1, max_tokens=300, **form)
     results = plain.generate("Hi", params)
@@ -173,9 +173,11 @@ def test_a_rows_form_wins_over_the_jobs_and_a_bad_one_fails_alone(target, tmp_pa
 
 
 def test_a_grammar_and_a_refusal_are_each_compiled_once(target, monkeypatch):
-    compiled, compile_form = [], compiler.compile_form
+    compiled, compile_constraint = [], compiler.compile_constraint
     monkeypatch.setattr(
-        compiler, "compile_form", lambda *call: compiled.append(call[1]) or compile_form(*call)
+        compiler,
+        "compile_constraint",
+        lambda *call: compiled.append(call[1]) or compile_constraint(*call),
     )
     params = [SamplingParams(regex=regex) for regex in ("a", "(") * 20]
     tiny.load(target).generate(["Hi"] * 40, params)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from engine import SamplingParams
-from engine.sampling import seeds
+from engine.options import seeds
 from engine.scheduling.sequence import Sequence
 from engine.system import cgroups, memory
 from tests import tiny

@@ -24,12 +24,12 @@ class Attention {
 
   // Of a tile of queries, which are numbered by token and then by head within their group.
   struct Start {
-    int64_t feed, head, first;
+    int64_t chunk, head, first;
   };
 
   static int64_t most_tiles(const Step& step, const Pass& pass) {
     const int64_t group = step.in.width / step.keys.width, heads = step.keys.width / step.size;
-    return heads * (pass.tokens * group / kMostQueries + pass.feeds);
+    return heads * (pass.tokens * group / kMostQueries + pass.chunks);
   }
 
   Attention(const Step& step, const Pass& pass, float* scratch, int64_t scratch_floats,
@@ -47,11 +47,12 @@ class Attention {
   void run(ThreadPool& pool) const {
     pool.run(pass_.tokens, [&](int64_t row, int) { keep(row); });
     int64_t tiles = 0;
-    for (int64_t feed = 0; feed < pass_.feeds; ++feed) {
-      const int64_t end = pass_.firsts[feed + 1] * group_;
+    for (int64_t chunk = 0; chunk < pass_.chunks; ++chunk) {
+      const int64_t end = pass_.query_starts[chunk + 1] * group_;
       for (int64_t head = 0; head < heads_; ++head) {
-        for (int64_t first = pass_.firsts[feed] * group_; first < end; first += kMostQueries) {
-          starts_[tiles++] = {feed, head, first};
+        for (int64_t first = pass_.query_starts[chunk] * group_; first < end;
+             first += kMostQueries) {
+          starts_[tiles++] = {chunk, head, first};
         }
       }
     }
@@ -59,8 +60,8 @@ class Attention {
       const Start start = starts_[tile];
       float* const scores = scores_ + thread * kMostQueries * scores_each_;
       with_constant<kMostQueries>(
-          pass_.firsts[start.feed + 1] * group_ - start.first,
-          [&](auto count) { attend<count()>(start.feed, start.head, start.first, scores); });
+          pass_.query_starts[start.chunk + 1] * group_ - start.first,
+          [&](auto count) { attend<count()>(start.chunk, start.head, start.first, scores); });
     });
   }
 
@@ -83,25 +84,26 @@ class Attention {
 
   float* values_in(int64_t block, int64_t head) const {
     return pass_.cache + block * pass_.block_stride + step_.cache_offset +
-           head * kBlockTokens * (value_size_ + key_size_);
+           head * kCacheBlockSize * (value_size_ + key_size_);
   }
   float* keys_in(int64_t block, int64_t head) const {
-    return values_in(block, head) + kBlockTokens * value_size_;
+    return values_in(block, head) + kCacheBlockSize * value_size_;
   }
 
   void keep(int64_t row) const {
-    const int64_t block = pass_.slots[row] / kBlockTokens, token = pass_.slots[row] % kBlockTokens;
+    const int64_t block = pass_.slot_mapping[row] / kCacheBlockSize,
+                  token = pass_.slot_mapping[row] % kCacheBlockSize;
     for (int64_t head = 0; head < heads_; ++head) {
       std::copy_n(pass_.at(step_.values, row) + head * value_size_, value_size_,
                   values_in(block, head) + token * value_size_);
       const float* key = pass_.at(step_.keys, row) + head * key_size_;
       float* to = keys_in(block, head) + token;
-      for (int64_t i = 0; i < key_size_; ++i) to[i * kBlockTokens] = key[i];
+      for (int64_t i = 0; i < key_size_; ++i) to[i * kCacheBlockSize] = key[i];
     }
   }
 
   template <int kCount>
-  void attend(int64_t feed, int64_t head, int64_t first, float* scores) const {
+  void attend(int64_t chunk, int64_t head, int64_t first, float* scores) const {
     Tile<kCount> tile;
     for (int i = 0; i < kCount; ++i) {
       const int64_t row = (first + i) / group_, own_head = head * group_ + (first + i) % group_;
@@ -112,9 +114,9 @@ class Attention {
                          scores + i * scores_each_,
                          0};
     }
-    tile.table = pass_.tables + pass_.table_starts[feed];
+    tile.table = pass_.block_tables + pass_.block_table_starts[chunk];
     tile.head = head;
-    tile.origin = tile.queries[0].seen.first / kBlockTokens * kBlockTokens;
+    tile.origin = tile.queries[0].seen.first / kCacheBlockSize * kCacheBlockSize;
     tile.end = tile.queries[kCount - 1].seen.end;
     for (int64_t at = tile.origin; at < tile.end; at += kSpan) score(tile, at);
     for (Query& query : tile.queries) weigh(query, tile.origin);
@@ -127,15 +129,15 @@ class Attention {
     const float* keys[kVectors];
     for (int v = 0; v < kVectors; ++v) {
       const int64_t at = first + v * kLanes < tile.end ? first + v * kLanes : first;
-      keys[v] = keys_in(tile.table[at / kBlockTokens], tile.head) + at % kBlockTokens;
+      keys[v] = keys_in(tile.table[at / kCacheBlockSize], tile.head) + at % kCacheBlockSize;
     }
-    const uintptr_t to_values = kBlockTokens * value_size_ * sizeof(float);
+    const uintptr_t to_values = kCacheBlockSize * value_size_ * sizeof(float);
     Floats sums[kCount][kVectors] = {};
     for (int64_t i = 0; i < key_size_; ++i) {
       TOKENRACE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const float* from = keys[v] + i * kBlockTokens;
-        if (v * kLanes % kBlockTokens == 0) {  // the next keys, and the values that `mix` reads
+        const float* from = keys[v] + i * kCacheBlockSize;
+        if (v * kLanes % kCacheBlockSize == 0) {  // the next keys, and the values that `mix` reads
           prefetch_near(reinterpret_cast<uintptr_t>(from) + 8 * kLineBytes);
           prefetch_near(reinterpret_cast<uintptr_t>(from) - to_values);
         }
@@ -201,9 +203,9 @@ class Attention {
         for (int v = 0; v < kVectors; ++v) sums[q][v] = multiply_add(weight, parts[v], sums[q][v]);
       }
     };
-    for (int64_t first = tile.origin; first < tile.end; first += kBlockTokens) {
-      const float* value = values_in(tile.table[first / kBlockTokens], tile.head);
-      const int64_t end = std::min(first + kBlockTokens, tile.end);
+    for (int64_t first = tile.origin; first < tile.end; first += kCacheBlockSize) {
+      const float* value = values_in(tile.table[first / kCacheBlockSize], tile.head);
+      const int64_t end = std::min(first + kCacheBlockSize, tile.end);
       if (tile.queries[kCount - 1].seen.first <= first && end <= tile.queries[0].seen.end) {
         for (int64_t at = first; at < end; ++at, value += value_size_) add(value, at, true);
       } else {

@@ -21,7 +21,7 @@ inline void embed(const Step& step, const Pass& pass, int64_t row) {
 }
 
 inline void select(const Step& step, const Pass& pass, int64_t row) {
-  std::copy_n(pass.at(step.in, pass.wanted[row]), step.in.width, pass.at(step.out, row));
+  std::copy_n(pass.at(step.in, pass.logit_indices[row]), step.in.width, pass.at(step.out, row));
 }
 
 template <class Term>

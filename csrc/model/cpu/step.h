@@ -5,14 +5,14 @@
 
 namespace tokenrace::model {
 
-constexpr int kBlockTokens = 16;
+constexpr int kCacheBlockSize = 16;
 
 enum Format : int64_t { kFloat32, kFloat16, kBfloat16, kInt8 };
 enum Kind : int64_t { kEmbed, kSelect, kNorm, kAngles, kRotate, kLinear, kAttend };
 enum Activation : int64_t { kIdentity, kGelu, kSiluGate };
 
 // Some columns of a buffer that has a row for each token.
-struct Rows {
+struct View {
   int64_t buffer, column, width, stride;
 };
 
@@ -23,7 +23,7 @@ struct Matrix {
   int64_t is_gated;  // it holds a gate and a value for each output
 };
 
-// Rows of a checkpoint's matrix, on their way into panels.
+// View of a checkpoint's matrix, on their way into panels.
 struct Source {
   const void* data;
   const float* bias;  // or null
@@ -33,8 +33,8 @@ struct Source {
 
 struct Step {
   int64_t kind;
-  int64_t only_wanted;  // it has a row for each wanted token, not for each token
-  Rows in, out;
+  int64_t is_selected;  // it has a row for each wanted token, not for each token
+  View in, out;
   int64_t adds;  // embed, linear: the result is added to `out`
   Matrix matrix;
   int64_t activation;
@@ -42,7 +42,7 @@ struct Step {
   const float* factors;  // norm: the gains; angles: the frequencies
   const float* shifts;   // norm: makes it a layer norm
   int64_t size;          // norm, rotate, attend: of a head, or of a whole row
-  Rows keys, values;     // attend
+  View keys, values;     // attend
   int64_t cache_offset;  // attend: where this layer starts in a block
   int64_t window;        // attend: or 0
   float scale;           // attend, angles
@@ -52,15 +52,16 @@ struct Step {
 
 // What differs from one pass to the next. The arrays are those of engine/modeling/forward_batch.py.
 struct Pass {
-  int64_t tokens, wanted_tokens, feeds;
-  const int64_t *token_ids, *positions, *slots, *firsts, *wanted, *table_starts, *tables;
+  int64_t tokens, logit_count, chunks;
+  const int64_t *token_ids, *positions, *slot_mapping, *query_starts, *logit_indices,
+      *block_table_starts, *block_tables;
   float* cache;
   int64_t block_stride;
   float* const* buffers;
   int64_t may_use_vnni;
 
-  int64_t rows(const Step& step) const { return step.only_wanted ? wanted_tokens : tokens; }
-  float* at(const Rows& rows, int64_t row) const {
+  int64_t rows(const Step& step) const { return step.is_selected ? logit_count : tokens; }
+  float* at(const View& rows, int64_t row) const {
     return buffers[rows.buffer] + row * rows.stride + rows.column;
   }
 };

@@ -44,12 +44,13 @@ TOKENRACE_DEVICE Key draw(const Row<kDtype>& row, const RowInput& input) {
 template <Dtype kDtype>
 __global__ void __launch_bounds__(kMostThreads, 1)
     sample_rows(const __grid_constant__ SampleCall call) {
-  Team team({reinterpret_cast<unsigned char*>(dynamic_shared_memory), blocks_in(call.vocab_size)});
+  ThreadBlock threads(
+      {reinterpret_cast<unsigned char*>(dynamic_shared_memory), blocks_in(call.vocab_size)});
   const RowInput input(call, blockIdx.x);
-  Row<kDtype> row(input, team);
+  Row<kDtype> row(input, threads);
   const Status status = row.open();
   const int32_t id = status == kOk ? id_of(draw(row, input)) : 0;
-  if (Team::rank() == 0) {
+  if (ThreadBlock::rank() == 0) {
     call.token_ids[input.row] = id;
     call.status[input.row] = status;
   }

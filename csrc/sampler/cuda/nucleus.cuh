@@ -40,17 +40,17 @@ class Nucleus {
       for (int i = 0; i < kGroupSize; ++i) sum += bits >> i & 1 ? weight_of(group.at[i]) : 0;
       own += in_units(sum);
     });
-    return static_cast<double>(row_.team.sum(own));
+    return static_cast<double>(row_.threads.sum(own));
   }
 
   // The weight of the block maxima that are surely within top_k, and surely not before this token.
   TOKENRACE_DEVICE double weigh_maxima_from(Key token) const {
     Wide own = 0;
-    Team::for_each(row_.blocks(), [&](int32_t b) {
+    ThreadBlock::for_each(row_.blocks(), [&](int32_t b) {
       if (row_.at_least(b) < top_k_ || row_.at_most(b) > token) return;
       own += in_units(weight_of(row_.max_of(b)));
     });
-    return static_cast<double>(row_.team.sum(own));
+    return static_cast<double>(row_.threads.sum(own));
   }
 
   const Row<kDtype>& row_;

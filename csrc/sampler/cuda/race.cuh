@@ -15,20 +15,20 @@ class Race {
       : row_(row), input_(input) {
     const int32_t id = id_of(row.first());
     first_entry_ = entry(row.max(), id, noise().of_token(id, noise().of_block(id / kBlockSize)));
-    Team::for_each(row.blocks(), [&](int32_t b) {
+    ThreadBlock::for_each(row.blocks(), [&](int32_t b) {
       if (row.at_most(b) < prefix) return;
       const BlockNoise own = noise().of_block(b);
-      row.team.shared.floors()[b] = own.floor;
-      row.team.shared.leaders()[b] = static_cast<uint8_t>(own.leader);
+      row.threads.shared.floors()[b] = own.floor;
+      row.threads.shared.leaders()[b] = static_cast<uint8_t>(own.leader);
     });
   }
 
   // The best of a prefix that holds the first token. Starting from that, it always has an answer.
   TOKENRACE_DEVICE Key winner(Key prefix) const {
-    Key best = row_.team.largest(best_leader(prefix));
+    Key best = row_.threads.largest(best_leader(prefix));
     const float pace = value_of(best);
     const int32_t shortlisted =
-        row_.team.shortlist([&](int32_t b) { return is_hopeful(b, prefix, pace); });
+        row_.threads.shortlist([&](int32_t b) { return is_hopeful(b, prefix, pace); });
     row_.for_each_group(shortlisted, prefix, [&](const Group& group, int32_t first, uint32_t bits) {
       const BlockNoise block = noise_of(first / kBlockSize);
       const float least = least_gap(pace, block);
@@ -37,7 +37,7 @@ class Race {
         best = Larger()(best, entry(group.get(i), first + i, noise().of_token(first + i, block)));
       });
     });
-    const int32_t id = id_of(row_.team.largest(best));
+    const int32_t id = id_of(row_.threads.largest(best));
     return key_of(row_.logit(id), id);
   }
 
@@ -45,7 +45,7 @@ class Race {
   TOKENRACE_DEVICE Noise noise() const { return {input_.settings().key, input_.position()}; }
 
   TOKENRACE_DEVICE BlockNoise noise_of(int32_t b) const {
-    return {row_.team.shared.floors()[b], row_.team.shared.leaders()[b]};
+    return {row_.threads.shared.floors()[b], row_.threads.shared.leaders()[b]};
   }
 
   // A key by score, so that the largest wins, and the lowest id among equals.
@@ -67,7 +67,7 @@ class Race {
   // one some leader does, and a leader costs one load, since its noise is its block's floor.
   TOKENRACE_DEVICE Key best_leader(Key prefix) const {
     Key best = first_entry_;
-    Team::for_each(row_.blocks(), [&](int32_t b) {
+    ThreadBlock::for_each(row_.blocks(), [&](int32_t b) {
       if (!is_hopeful(b, prefix, value_of(best))) return;
       const int32_t id = b * kBlockSize + noise_of(b).leader;
       const float logit = row_.logit(id);

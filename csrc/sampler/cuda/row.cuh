@@ -10,8 +10,8 @@ namespace tokenrace {
 template <Dtype kDtype>
 class Row {
  public:
-  TOKENRACE_DEVICE Row(const RowInput& input, Team& team)
-      : team(team), input_(input), logits_(input), adjustments_(input, team.shared) {}
+  TOKENRACE_DEVICE Row(const RowInput& input, ThreadBlock& threads)
+      : threads(threads), input_(input), logits_(input), adjustments_(input, threads.shared) {}
 
   // Steps 1 to 4 of the contract. The other members hold only after kOk.
   TOKENRACE_DEVICE Status open() {
@@ -19,8 +19,8 @@ class Row {
     if (has_penalty(input_.settings()) && input_.history_end() > input_.call.history_stride) {
       return kUnwritten;
     }
-    adjustments_.take_notes();
-    const Key best_block = team.largest(scan());
+    adjustments_.collect();
+    const Key best_block = threads.largest(scan());
     if (best_block == kSawBadLogit) return kBadLogits;
     if (best_block < all_finite()) return kNoCandidate;
     first_ = first_from(id_of(best_block));
@@ -31,8 +31,8 @@ class Row {
   TOKENRACE_DEVICE Key first() const { return first_; }
   TOKENRACE_DEVICE float max() const { return value_of(first_); }
   TOKENRACE_DEVICE int32_t size() const { return input_.call.vocab_size; }
-  TOKENRACE_DEVICE int32_t blocks() const { return team.shared.blocks; }
-  TOKENRACE_DEVICE float max_of(int32_t b) const { return team.shared.maxima()[b]; }
+  TOKENRACE_DEVICE int32_t blocks() const { return threads.shared.blocks; }
+  TOKENRACE_DEVICE float max_of(int32_t b) const { return threads.shared.maxima()[b]; }
 
   // The key of a block's best token lies between these.
   TOKENRACE_DEVICE Key at_most(int32_t b) const { return key_of(max_of(b), b * kBlockSize); }
@@ -44,15 +44,15 @@ class Row {
 
   // Every block that has a token in the prefix, and at most one that has none.
   TOKENRACE_DEVICE int32_t shortlist(Key prefix) const {
-    return team.shortlist([&](int32_t b) { return at_most(b) >= prefix; });
+    return threads.shortlist([&](int32_t b) { return at_most(b) >= prefix; });
   }
 
   // Shares out the shortlisted blocks: visit(group, its first id, a bit for each in the prefix).
   template <class Visit>
   TOKENRACE_DEVICE void for_each_group(int32_t shortlisted, Key prefix, const Visit& visit) const {
     const float least = value_of(prefix);
-    Team::for_each(shortlisted * kBlockGroups, [&](int32_t index) {
-      const int32_t b = team.shared.shortlist()[index / kBlockGroups];
+    ThreadBlock::for_each(shortlisted * kBlockGroups, [&](int32_t index) {
+      const int32_t b = threads.shared.shortlist()[index / kBlockGroups];
       const int32_t first = b * kBlockSize + index % kBlockGroups * kGroupSize;
       const Group group = adjusted(logits_.widen(logits_.fetch(first)), first);
       const int32_t last_tie = id_of(prefix) - first;
@@ -62,7 +62,7 @@ class Row {
     });
   }
 
-  Team& team;
+  ThreadBlock& threads;
 
  private:
   static constexpr Key kSawBadLogit = ~Key{0};
@@ -76,13 +76,13 @@ class Row {
 
   // The one pass over the whole row. Stores the maxima, and returns this thread's best at_most.
   TOKENRACE_DEVICE Key scan() const {
-    const int32_t step = Team::size() * kGroupSize;
+    const int32_t step = ThreadBlock::size() * kGroupSize;
     float best = -INFINITY;
     int32_t best_block = 0;
     bool is_legal = true;
 #pragma unroll 1
     for (int32_t start = 0; start < size(); start += kGroupsAtOnce * step) {
-      const int32_t own = start + Team::rank() * kGroupSize;
+      const int32_t own = start + ThreadBlock::rank() * kGroupSize;
       typename Logits<kDtype>::Fetched fetched[kGroupsAtOnce];
 #pragma unroll
       for (int i = 0; i < kGroupsAtOnce; ++i) fetched[i] = logits_.fetch(own + i * step);
@@ -93,7 +93,7 @@ class Row {
 #pragma unroll
         for (float x : raw.at) is_legal &= x < INFINITY;
         const float max = across_lanes<kBlockGroups>(adjusted(raw, first).max(), Larger());
-        if (first % kBlockSize == 0 && b < blocks()) team.shared.maxima()[b] = max;
+        if (first % kBlockSize == 0 && b < blocks()) threads.shared.maxima()[b] = max;
         if (max > best) best = max, best_block = b;
       }
     }
@@ -102,7 +102,7 @@ class Row {
 
   // Each warp reads the best block for itself, which is quicker than a barrier.
   TOKENRACE_DEVICE Key first_from(int32_t start) const {
-    const int32_t low = start + Team::lane(), high = low + kWarpSize;
+    const int32_t low = start + ThreadBlock::lane(), high = low + kWarpSize;
     const Key own = Larger()(key_of(logit(low), low), key_of(logit(high), high));
     return across_lanes<kWarpSize>(own, Larger());
   }

@@ -40,7 +40,8 @@ struct Shared {
   }
 
   TOKENRACE_DEVICE Header& header() const { return *reinterpret_cast<Header*>(base); }
-  TOKENRACE_DEVICE uint32_t* noted() const { return array<uint32_t>(0); }  // a bit for each token
+  // A bit for each token.
+  TOKENRACE_DEVICE uint32_t* adjusted() const { return array<uint32_t>(0); }
   TOKENRACE_DEVICE float* maxima() const { return array<float>(8); }
   TOKENRACE_DEVICE float* floors() const { return array<float>(12); }
   TOKENRACE_DEVICE uint16_t* shortlist() const { return array<uint16_t>(16); }
@@ -74,9 +75,9 @@ TOKENRACE_DEVICE Value across_lanes(Value value, Combine combine) {
   return value;
 }
 
-class Team {
+class ThreadBlock {
  public:
-  TOKENRACE_DEVICE explicit Team(Shared shared) : shared(shared) {
+  TOKENRACE_DEVICE explicit ThreadBlock(Shared shared) : shared(shared) {
     if (rank() == 0) shared.header().ever_shortlisted = 0;
   }
 

@@ -14,7 +14,7 @@ struct Bin {
 // The bin of the k-th largest key. Each warp finds it for itself; lane 0 has the highest bins.
 TOKENRACE_DEVICE Bin bin_of(uint32_t k, const uint32_t* histogram) {
   constexpr int kPerLane = kBins / kWarpSize;
-  const int top = kBins - 1 - Team::lane() * kPerLane;
+  const int top = kBins - 1 - ThreadBlock::lane() * kPerLane;
   uint32_t own = 0;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) own += histogram[top - i];
@@ -22,7 +22,7 @@ TOKENRACE_DEVICE Bin bin_of(uint32_t k, const uint32_t* histogram) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     const uint32_t earlier = __shfl_up_sync(kWholeWarp, through, distance);
-    if (Team::lane() >= distance) through += earlier;
+    if (ThreadBlock::lane() >= distance) through += earlier;
   }
 
   Bin bin{};
@@ -42,12 +42,12 @@ TOKENRACE_DEVICE Bin bin_of(uint32_t k, const uint32_t* histogram) {
 // A threshold that exactly k keys reach, or 0 if there are fewer. for_each_key(count) must share
 // the keys out among the threads. Keys are distinct, so the last digit settles it at the latest.
 template <class ForEachKey>
-TOKENRACE_DEVICE Key select(Team& team, uint32_t k, const ForEachKey& for_each_key) {
-  uint32_t* histogram = team.shared.header().histogram;
+TOKENRACE_DEVICE Key select(ThreadBlock& threads, uint32_t k, const ForEachKey& for_each_key) {
+  uint32_t* histogram = threads.shared.header().histogram;
   Key digits = 0;
 #pragma unroll 1
   for (int shift = kKeyBits - 8;; shift -= 8) {
-    Team::for_each(kBins, [&](int i) { histogram[i] = 0; });
+    ThreadBlock::for_each(kBins, [&](int i) { histogram[i] = 0; });
     __syncthreads();
     for_each_key([&](Key key) {
       if (key >> shift >> 8 == digits) atomicAdd(&histogram[key >> shift & 0xFF], 1u);
@@ -70,12 +70,13 @@ TOKENRACE_DEVICE Key top_k_prefix(const Row<kDtype>& row, int32_t k) {
 
   // k blocks that reach a key hold k tokens that do, so the search can skip all other blocks.
   if (k <= row.blocks()) {
-    bound = Larger()(bound, select(row.team, k, [&](const auto& count) {
-                       Team::for_each(row.blocks(), [&](int32_t b) { count(row.at_least(b)); });
-                     }));
+    bound =
+        Larger()(bound, select(row.threads, k, [&](const auto& count) {
+                   ThreadBlock::for_each(row.blocks(), [&](int32_t b) { count(row.at_least(b)); });
+                 }));
   }
   const int32_t shortlisted = row.shortlist(bound);
-  return Larger()(bound, select(row.team, k, [&](const auto& count) {
+  return Larger()(bound, select(row.threads, k, [&](const auto& count) {
                     row.for_each_group(
                         shortlisted, bound, [&](const Group& group, int32_t first, uint32_t bits) {
                           for_each_bit(bits,

@@ -18,7 +18,7 @@ from engine.options.command import CommandOptions
 from engine.options.declare import by_name
 from engine.options.input import InputOptions
 from engine.options.sampling import SamplingParams
-from engine.sampling.seeds import row_seed
+from engine.options.seeds import row_seed
 from engine.text.messages import Conversation
 
 _IF_DATA = "(if it is no setting, give --no-row-settings)"

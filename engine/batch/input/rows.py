@@ -24,7 +24,7 @@ _HEAD = 100  # most rows that are read to learn what kind of input it is
 _MOST_NAMES = 10_000
 
 
-class Rows:
+class RowReader:
     """Iterating gives the rows in order, up to the limit. Only a file gives them more than once."""
 
     def __init__(

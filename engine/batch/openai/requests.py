@@ -13,7 +13,7 @@ from engine.options.chat import ROW_CHAT_OPTIONS
 from engine.options.command import CommandOptions
 from engine.options.declare import Option, unknown_option
 from engine.options.kinds import Boolean, Integer, Kind
-from engine.options.sampling import FORMS, SamplingParams
+from engine.options.sampling import CONSTRAINTS, SamplingParams
 from engine.text.messages import Conversation
 
 CHAT = "/v1/chat/completions"
@@ -161,7 +161,7 @@ def _take_format(body: dict[str, Any]) -> dict[str, Any]:
         case None:
             return {}
         case {"type": "text"}:
-            return dict.fromkeys(FORMS)
+            return dict.fromkeys(CONSTRAINTS)
         case {"type": "json_object"}:
             schema = None
         case {"type": "json_schema", "json_schema": dict(wrapper)}:
@@ -177,7 +177,7 @@ def _take_format(body: dict[str, Any]) -> dict[str, Any]:
                 "an object whose type is text, json_object, or json_schema with a json_schema"
             )
             raise _wrong("response_format", expected, other)
-    for name in FORMS:
+    for name in CONSTRAINTS:
         if name in body:
             raise InputError(f"response_format and {name} are set; a request takes one of them")
     return {"json_schema": {"type": "object"} if schema is None else schema}

@@ -10,7 +10,7 @@ from typing import Any
 
 from engine.batch.input.columns import CHAT_SETTINGS
 from engine.batch.input.input_row import InputRow
-from engine.batch.input.rows import Rows
+from engine.batch.input.rows import RowReader
 from engine.batch.output.records import Outline
 from engine.batch.output.state import JobState, companions
 from engine.batch.worker import RESULT_COPIES
@@ -19,7 +19,7 @@ from engine.options.call import Call
 from engine.options.declare import by_name
 from engine.options.input import InputOptions
 from engine.options.sampling import MODEL_DEFAULTS, SamplingParams
-from engine.runtime.config import LOSSY_DRAFT_TOKENS, Plan
+from engine.runtime.config import LOSSY_DRAFT_TOKENS, EngineConfig
 from engine.system.streams import is_stream
 
 _CHANGE_LOSSY_TEXT = ("verify", "draft", "draft_tokens", "draft_quantize", "candidate_window")
@@ -57,14 +57,14 @@ def _job_in(call: Call) -> JobState | None:
 class Settings:
     """Those of this run: all that may change a record, but for rounding."""
 
-    def __init__(self, call: Call, plan: Plan, rows: Rows) -> None:
-        self._call, self._plan, self._rows = call, plan, rows
-        self.context = plan.context
-        self._capacity = plan.request_builder(RESULT_COPIES).capacity
+    def __init__(self, call: Call, config: EngineConfig, rows: RowReader) -> None:
+        self._call, self._config, self._rows = call, config, rows
+        self.context = config.context
+        self._capacity = config.request_builder(RESULT_COPIES).capacity
 
     def stored(self) -> dict[str, Any]:
         """With what each default means for this model, on this day and on the plan's device."""
-        (command, options, job, engine, sampling), target = self._call, self._plan.target
+        (command, options, job, engine, sampling), target = self._call, self._config.target
         settings = asdict(sampling) | sampling.taken_from(target.sampling_defaults)
         settings |= asdict(options) | asdict(command.chat_options)
         del settings["limit"]
@@ -75,9 +75,9 @@ class Settings:
             "row_settings": options.reads_settings,
             "chat": command.wants_chat,
             "system": command.system,
-            "chat_date": str(self._plan.date),
+            "chat_date": str(self._config.date),
             "tokenizer": target.tokenizer_revision(),
-            "dtype": self.dtype(self._plan.device.type),
+            "dtype": self.dtype(self._config.device.type),
             "quantize": engine.quantize,
             "max_model_len": engine.max_model_len,
             "shard": job.shard,
@@ -85,7 +85,7 @@ class Settings:
 
     def dtype(self, device_type: str) -> str:
         given = self._call.engine.dtype
-        return self._plan.target.auto_dtype(device_type) if given == "auto" else given
+        return self._config.target.auto_dtype(device_type) if given == "auto" else given
 
     def differences(self, state: JobState, earlier: JobState) -> list[str]:
         """Why this job cannot continue the earlier one. `is_outdated` judges max_tokens."""
@@ -158,11 +158,11 @@ class Settings:
 
     def _meaning(self, name: str, value: Any) -> Any:
         """The same for a default, and for that default spelled out."""
-        target, sampling = self._plan.target, self._call.sampling
+        target, sampling = self._config.target, self._call.sampling
         defaults = {
             "top_k": (-1, 0),
             "stop_loops": (None, not sampling.is_set("max_tokens") or sampling.max_tokens is None),
-            "dtype": ("auto", target.auto_dtype(self._plan.device.type)),
+            "dtype": ("auto", target.auto_dtype(self._config.device.type)),
             "max_model_len": (None, target.own_context),
             "draft_tokens": ("auto", LOSSY_DRAFT_TOKENS),
             "draft_quantize": ("auto", "int8" if target.can_quantize else "none"),
@@ -179,7 +179,7 @@ class Settings:
         call, meant = self._call, self._rows.meant
         with suppress(InputError):
             options = InputOptions.pick(was | {"limit": call.input.limit})
-            with Rows(call.command, options, call.sampling) as rows:
+            with RowReader(call.command, options, call.sampling) as rows:
                 alike = {name for name, value in rows.meant.items() if value == meant[name]}
                 return alike - {"row_settings"}
         return set()

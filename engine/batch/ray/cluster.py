@@ -21,7 +21,7 @@ from engine.console import quiet_transformers
 from engine.errors import InputError, warn
 from engine.options.engine import EngineOptions
 from engine.outputs import Stats
-from engine.runtime.config import Plan
+from engine.runtime.config import EngineConfig
 
 CHUNK_BATCHES = 4  # a worker's batch drains at the end of each chunk, so a chunk holds several
 TRIES = 5  # deaths on one chunk, or of each worker as it starts
@@ -42,7 +42,7 @@ class RayWorkerActor:
         with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as seen:
             if isinstance(job, EngineOptions):
                 quiet_transformers()
-                self._worker = Worker(Plan(job))
+                self._worker = Worker(EngineConfig(job))
             lines = list(self._worker.lines(job)) if isinstance(job, list) else []
         told = [str(each.message) for each in seen if each.category is RuntimeWarning]
         return Reply(lines, self._worker.stats, told)

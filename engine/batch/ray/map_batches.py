@@ -17,8 +17,8 @@ from engine.options.chat import ChatOptions
 from engine.options.declare import by_name, unknown_option
 from engine.options.engine import EngineOptions
 from engine.options.sampling import SamplingParams
-from engine.runtime.config import Plan
-from engine.sampling.seeds import random_seed, row_seed
+from engine.options.seeds import random_seed, row_seed
+from engine.runtime.config import EngineConfig
 
 _ROW_OPTIONS = {"chat", "system", "template", "prompt_column", "id_column", "row_settings"}
 
@@ -70,4 +70,4 @@ class RayWorker:
     @functools.cached_property
     def _worker(self) -> Worker:
         """Loaded in the first call, where Ray passes an error on to the caller as it is."""
-        return Worker(Plan(self._call.engine))
+        return Worker(EngineConfig(self._call.engine))

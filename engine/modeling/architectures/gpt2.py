@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.modeling.attention import Scoring
+from engine.modeling.attention import AttentionParams
 from engine.modeling.backends.cpu.program import Program, Rows
 from engine.modeling.backends.cpu.weights import Weights
 from engine.modeling.backends.transformers.forward import Model
@@ -26,7 +26,7 @@ def define(skeleton: Model, read: Weights, do: Program) -> Rows:
         scale = layer.attn.head_dim**-0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             scale /= number + 1
-        mixed = do.attend(query, key, value, config.n_head, Scoring(scale))
+        mixed = do.attend(query, key, value, config.n_head, AttentionParams(scale))
         if layer is body.h[-1]:  # the other tokens were only needed for the cache
             x, mixed = do.wanted(x), do.wanted(mixed)
         do.linear(mixed, read.matrix(layer.attn.c_proj), add_to=x)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.modeling.attention import Scoring
+from engine.modeling.attention import AttentionParams
 from engine.modeling.backends.cpu.program import Program, Rows
 from engine.modeling.backends.cpu.weights import Weights
 from engine.modeling.backends.transformers.forward import Model
@@ -34,8 +34,8 @@ def define(skeleton: Model, read: Weights, do: Program) -> Rows:
             query = do.norm(query, read.norm(attention.q_norm))
             key = do.norm(key, read.norm(attention.k_norm))
         query, key = do.rotate(query, angles), do.rotate(key, angles)
-        scoring = Scoring(attention.scaling, getattr(attention, "sliding_window", window))
-        mixed = do.attend(query, key, value, config.num_key_value_heads, scoring)
+        params = AttentionParams(attention.scaling, getattr(attention, "sliding_window", window))
+        mixed = do.attend(query, key, value, config.num_key_value_heads, params)
         if layer is body.layers[-1]:  # the other tokens were only needed for the cache
             x, mixed = do.wanted(x), do.wanted(mixed)
         do.linear(mixed, read.matrix(attention.o_proj), add_to=x)

@@ -37,7 +37,7 @@ class Recipe:
     arguments: Mapping[str, Any]
 
     def load(self) -> Generate:
-        module = importlib.import_module(f"engine_bench.{self.module}")
+        module = importlib.import_module(f"bench.engine.{self.module}")
         generate: Generate = module.load(**self.arguments)
         return generate
 

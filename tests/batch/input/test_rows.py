@@ -16,7 +16,7 @@ from engine.batch.input.row_maker import RowMaker, single_prompt
 from engine.errors import InputError
 from engine.options.command import CommandOptions
 from engine.options.input import InputOptions
-from engine.sampling.seeds import row_seed
+from engine.options.seeds import row_seed
 from engine.text.messages import Conversation
 from tests.batch.reading import open_rows, piped, prompts
 
@@ -106,7 +106,7 @@ def test_json_may_give_numbers_as_text_and_its_own_text_stays(read):
 def test_one_rows_settings_reach_no_other(read):
     settings = [{"n": 2}, {"n": 2}, {}, {"regex": "a", "choices": ["a"]}, {"regex": "b"}, {}]
     rows = read("a.jsonl", lines(*({"prompt": "a"} | each for each in settings)), choices=["c"])
-    assert [(row.params.n, row.params.form, bool(row.error)) for row in rows] == [
+    assert [(row.params.n, row.params.constraint_name, bool(row.error)) for row in rows] == [
         *[(2, "choices", False)] * 2,
         (1, "choices", False),
         (1, "choices", True),
@@ -197,7 +197,7 @@ def test_typed_values_make_a_row_by_the_same_rules():
 
 
 def test_reading_rows_imports_no_model_library_and_no_extra():
-    script = "import sys, engine.batch.rows; print(*sys.modules)"
+    script = "import sys, engine.batch.input.rows; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"torch", "transformers", "pyarrow"}.isdisjoint(modules)
 

@@ -24,7 +24,7 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
-class Rows(Structure):
+class View(Structure):
     _fields_ = _fields((c_int64, "buffer column width stride"))
 
 
@@ -40,14 +40,14 @@ class Source(Structure):
 
 class Step(Structure):
     _fields_ = _fields(
-        (c_int64, "kind only_wanted"),
-        (Rows, "source out"),
+        (c_int64, "kind is_selected"),
+        (View, "source out"),
         (c_int64, "adds"),
         (Matrix, "matrix"),
         (c_int64, "activation by_position"),
         (c_void_p, "factors shifts"),
         (c_int64, "size"),
-        (Rows, "keys values"),
+        (View, "keys values"),
         (c_int64, "cache_offset window"),
         (c_float, "scale softcap epsilon"),
     )
@@ -55,8 +55,9 @@ class Step(Structure):
 
 class Pass(Structure):
     _fields_ = _fields(
-        (c_int64, "tokens wanted_tokens feeds"),
-        (c_void_p, "token_ids positions slots firsts wanted table_starts tables cache"),
+        (c_int64, "tokens logit_count chunks"),
+        (c_void_p, "token_ids positions slot_mapping query_starts logit_indices"),
+        (c_void_p, "block_table_starts block_tables cache"),
         (c_int64, "block_stride"),
         (c_void_p, "buffers"),
         (c_int64, "may_use_vnni"),

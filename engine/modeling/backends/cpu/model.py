@@ -12,7 +12,7 @@ from engine.modeling.backends.cpu.attention import NativeAttention
 from engine.modeling.backends.cpu.program import Program
 from engine.modeling.backends.cpu.weights import Weights
 from engine.modeling.backends.transformers.forward import Model
-from engine.modeling.forward_batch import Layout
+from engine.modeling.forward_batch import ForwardBatch
 
 _FAMILIES = {"llama": llama, "mistral": llama, "qwen2": llama, "qwen3": llama, "gpt2": gpt2}
 
@@ -32,6 +32,6 @@ class LeanNetwork:
         self.shapes, self.weight_bytes = program.shapes, weights.arena.used
         self.unread, self.is_untied = weights.unread, weights.is_untied
 
-    def __call__(self, layout: Layout, attention: Attention) -> Tensor:
+    def __call__(self, batch: ForwardBatch, attention: Attention) -> Tensor:
         assert isinstance(attention, NativeAttention)
-        return self._program.run(layout=layout, cache=attention.cache)
+        return self._program.run(batch=batch, cache=attention.cache)

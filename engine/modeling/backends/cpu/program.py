@@ -13,22 +13,22 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.modeling.attention import LayerShape, Scoring
+from engine.modeling.attention import AttentionParams, KVShape
 from engine.modeling.backends.cpu import abi
 from engine.modeling.backends.cpu.abi import Activation, Kind
 from engine.modeling.backends.cpu.kv_cache import Cache, layer_offsets
 from engine.modeling.backends.cpu.matrix import Matrix
-from engine.modeling.forward_batch import Layout
+from engine.modeling.forward_batch import ForwardBatch
 from engine.system.threads import start_kernel_threads
 
-_LAYOUT_ARRAYS = ("token_ids", "positions", "slots", "firsts", "wanted", "table_starts", "tables")
+_LAYOUT_ARRAYS = ForwardBatch._fields[1:]
 
 
 @dataclass(frozen=True, eq=False)
 class _Buffer:
     number: int
     width: int
-    only_wanted: bool
+    is_selected: bool
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Program:
 
     may_use_vnni = True  # the results are the same without
 
-    def __init__(self, earlier_layers: Sequence[LayerShape] = ()) -> None:
+    def __init__(self, earlier_layers: Sequence[KVShape] = ()) -> None:
         self.shapes = list(earlier_layers)  # of the cache: `attend` adds a layer
         self._kernels = abi.kernels()
         self._steps: list[abi.Step] = []
@@ -81,14 +81,14 @@ class Program:
 
     def wanted(self, x: Rows) -> Rows:
         """The rows of the tokens that get logits."""
-        assert not x.buffer.only_wanted
-        return self._add(Kind.SELECT, self._new(x.width, only_wanted=True), source=x)
+        assert not x.buffer.is_selected
+        return self._add(Kind.SELECT, self._new(x.width, is_selected=True), source=x)
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
         gains, shifts, epsilon = norm
         assert x.width % len(gains) == 0 and (shifts is None or shifts.shape == gains.shape)
         fields = {"factors": gains, "shifts": shifts, "size": len(gains), "epsilon": epsilon}
-        return self._add(Kind.NORM, self._new(x.width, x.buffer.only_wanted), source=x, **fields)
+        return self._add(Kind.NORM, self._new(x.width, x.buffer.is_selected), source=x, **fields)
 
     def angles(self, frequencies: Tensor, scale: float) -> Rows:
         """What `rotate` needs to know of each token's position."""
@@ -104,16 +104,18 @@ class Program:
         self, x: Rows, matrix: Matrix, gelu: bool = False, add_to: Rows | None = None
     ) -> Rows:
         """A gated matrix gives silu(gate) * value."""
-        out = add_to or self._new(matrix.outputs, x.buffer.only_wanted)
+        out = add_to or self._new(matrix.outputs, x.buffer.is_selected)
         assert (x.width, out.width) == (matrix.inputs, matrix.outputs)
-        assert x.buffer.only_wanted == out.buffer.only_wanted
+        assert x.buffer.is_selected == out.buffer.is_selected
         activation = Activation.SILU_GATE if matrix.is_gated else Activation(gelu)
         fields = {"matrix": matrix, "activation": activation, "adds": bool(add_to)}
         return self._add(Kind.LINEAR, out, source=x, **fields)
 
-    def attend(self, query: Rows, key: Rows, value: Rows, heads: int, scoring: Scoring) -> Rows:
+    def attend(
+        self, query: Rows, key: Rows, value: Rows, heads: int, params: AttentionParams
+    ) -> Rows:
         """Caches the keys and values, which have this many heads, as the next layer's."""
-        shape = LayerShape(heads, key.width // heads, value.width // heads)
+        shape = KVShape(heads, key.width // heads, value.width // heads)
         assert key.width % heads == value.width % heads == 0
         if query.width % key.width:
             raise InputError(f"its attention heads do not share its {heads} key heads evenly")
@@ -126,9 +128,9 @@ class Program:
             values=value,
             size=shape.key_size,
             cache_offset=layer_offsets(self.shapes)[-2],
-            scale=scoring.scale,
-            window=min(scoring.window or 0, 2**62),
-            softcap=scoring.softcap or 0,
+            scale=params.scale,
+            window=min(params.window or 0, 2**62),
+            softcap=params.softcap or 0,
         )
 
     def finish(self, result: Rows) -> "Program":
@@ -141,21 +143,21 @@ class Program:
         return self
 
     def run(
-        self, *given: Tensor, layout: Layout | None = None, cache: Cache | None = None
+        self, *given: Tensor, batch: ForwardBatch | None = None, cache: Cache | None = None
     ) -> Tensor:
         """Steps that look at tokens need the layout, and `attend` needs the cache too."""
-        tokens = len(given[0] if layout is None else layout.token_ids)
+        tokens = len(given[0] if batch is None else batch.token_ids)
         call = abi.Pass(tokens, may_use_vnni=self.may_use_vnni)
-        if layout is not None:
-            call.wanted_tokens, call.feeds = len(layout.wanted), len(layout.table_starts)
+        if batch is not None:
+            call.logit_count, call.chunks = len(batch.logit_indices), len(batch.block_table_starts)
             for name in _LAYOUT_ARRAYS:
-                setattr(call, name, getattr(layout, name).data_ptr())
+                setattr(call, name, getattr(batch, name).data_ptr())
         if self.shapes:
             assert cache is not None and cache.shapes[: len(self.shapes)] == self.shapes
             call.cache, call.block_stride = cache.numbers.data_ptr(), cache.stride
 
         last = self._result
-        count = call.wanted_tokens if last.buffer.only_wanted else tokens
+        count = call.logit_count if last.buffer.is_selected else tokens
         result = torch.empty(count, last.width, dtype=torch.float32)
         inner = torch.empty(tokens, self._inner_width, dtype=torch.float32)
         base = inner.data_ptr()
@@ -172,21 +174,21 @@ class Program:
             raise MemoryError("the CPU kernels could not allocate their scratch memory")
         return result
 
-    def _new(self, width: int, only_wanted: bool = False) -> Rows:
+    def _new(self, width: int, is_selected: bool = False) -> Rows:
         """Once nothing refers to a buffer, no later step can read it, so it is used again."""
-        free = self._free[only_wanted, width]
+        free = self._free[is_selected, width]
         if not free:
             free.append(len(self._widths))
             self._widths.append(width)
-        buffer = _Buffer(free.pop(), width, only_wanted)
+        buffer = _Buffer(free.pop(), width, is_selected)
         weakref.finalize(buffer, free.append, buffer.number)
         return Rows(buffer, 0, width)
 
     def _add(self, kind: int, out: Rows, **fields: Any) -> Rows:
-        step = abi.Step(kind, out.buffer.only_wanted)
+        step = abi.Step(kind, out.buffer.is_selected)
         for name, value in (fields | {"out": out}).items():
             if isinstance(value, Rows):
-                value = abi.Rows(value.buffer.number, value.column, value.width, value.buffer.width)
+                value = abi.View(value.buffer.number, value.column, value.width, value.buffer.width)
             elif isinstance(value, Matrix):
                 self._kept.append(value)
                 value = value.abi

@@ -6,9 +6,15 @@ import torch
 from torch import Tensor
 
 from engine.errors import one_line, warn
-from engine.modeling.attention import Attention, LayerShape, ReferenceAttention, Scoring, SlotCache
-from engine.modeling.forward_batch import Feed, Layout
-from engine.scheduling.block_manager import BLOCK_TOKENS
+from engine.modeling.attention import (
+    Attention,
+    AttentionParams,
+    KVShape,
+    ReferenceAttention,
+    SlotCache,
+)
+from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
+from engine.scheduling.block_manager import BLOCK_SIZE
 
 LEAST_TILE = 16  # what the GPU's matrix instructions take
 TILE_BYTES = 16_384  # of keys or queries, so that a few tiles fit any GPU's shared memory
@@ -18,11 +24,11 @@ class BatchedAttention(SlotCache):
     def __call__(
         self,
         layer: int,
-        layout: Layout,
+        batch: ForwardBatch,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        scoring: Scoring,
+        params: AttentionParams,
     ) -> Tensor:
         from engine.modeling.backends.cuda import kernels  # a CPU build of torch has no Triton
 
@@ -32,18 +38,25 @@ class BatchedAttention(SlotCache):
         sizes = heads, key_size, widths[0], value_size, widths[1]
         group = query.shape[1] // heads
         most = max(LEAST_TILE, min(64, TILE_BYTES // (max(widths) * keys.itemsize)))
-        queries = group * max(feed.end - feed.start for feed in layout.feeds)
+        queries = group * max(chunk.end - chunk.start for chunk in batch.chunks)
         tile = most if queries > 4 * LEAST_TILE else LEAST_TILE
 
         result = values.new_empty(tokens, query.shape[1], value_size)
         with torch.cuda.device_of(result):
             new = key.contiguous(), value.contiguous()
-            kernels.store[tokens, heads](*new, keys, values, layout.slots, *sizes, num_warps=1)
-            kernels.attend[len(layout.table_starts), heads, -(-queries // tile)](
+            kernels.store[tokens, heads](
+                *new, keys, values, batch.slot_mapping, *sizes, num_warps=1
+            )
+            kernels.attend[len(batch.block_table_starts), heads, -(-queries // tile)](
                 *(query.contiguous(), keys, values, result),
-                *(layout.positions, layout.firsts, layout.table_starts, layout.tables),
-                *(float(scoring.scale), scoring.softcap, scoring.window),
-                *(*sizes, group, BLOCK_TOKENS, tile, most),
+                *(
+                    batch.positions,
+                    batch.query_starts,
+                    batch.block_table_starts,
+                    batch.block_tables,
+                ),
+                *(float(params.scale), params.softcap, params.window),
+                *(*sizes, group, BLOCK_SIZE, tile, most),
                 num_stages=2,
             )
         return result
@@ -55,7 +68,7 @@ def _width(size: int) -> int:
 
 
 def gpu_attention(
-    shapes: Sequence[LayerShape], blocks: int, dtype: torch.dtype, device: torch.device
+    shapes: Sequence[KVShape], blocks: int, dtype: torch.dtype, device: torch.device
 ) -> Attention:
     """The batched form if it runs here. Triton compiles at first use, and needs a C compiler."""
     try:
@@ -67,11 +80,11 @@ def gpu_attention(
     return BatchedAttention(shapes, blocks, dtype, device)
 
 
-def _try_out(shape: LayerShape, dtype: torch.dtype, device: torch.device) -> None:
+def _try_out(shape: KVShape, dtype: torch.dtype, device: torch.device) -> None:
     """A first token sees itself alone, so it gets its own value."""
     key = torch.ones(1, shape.heads, shape.key_size, dtype=dtype, device=device)
     value = torch.full((1, shape.heads, shape.value_size), 3, dtype=dtype, device=device)
     attention = BatchedAttention([shape], 1, dtype, device)
-    layout = Layout.of([Feed([0], 0, [0])], 1, device)
-    if not attention(0, layout, key, key, value, Scoring(1)).equal(value):
+    batch = ForwardBatch.of([SequenceChunk([0], 0, [0])], 1, device)
+    if not attention(0, batch, key, key, value, AttentionParams(1)).equal(value):
         raise RuntimeError("the Triton kernel gave a wrong result")

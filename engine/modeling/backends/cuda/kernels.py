@@ -20,13 +20,13 @@ def _store_rows(start, rows, is_wanted, numbers, SIZE: tl.constexpr, WIDTH: tl.c
     tl.store(start + rows[:, None] * SIZE + columns, numbers, is_wanted[:, None] & (columns < SIZE))
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize_on_alignment=["slot_mapping"])
 def store(
     key,
     value,
     keys,
     values,
-    slots,
+    slot_mapping,
     HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
@@ -35,7 +35,7 @@ def store(
 ):
     """A program for each token and head."""
     token, head = tl.program_id(0) + tl.arange(0, 1), tl.program_id(1)
-    slot = tl.load(slots + token)
+    slot = tl.load(slot_mapping + token)
     is_real = slot >= 0
     own_key = _load_rows(key, token * HEADS + head, is_real, KEY_SIZE, KEY_WIDTH).to(tl.float32)
     own_value = _load_rows(value, token * HEADS + head, is_real, VALUE_SIZE, VALUE_WIDTH)
@@ -46,14 +46,14 @@ def store(
     _store_rows(values, slot * HEADS + head, is_real, own_value, VALUE_SIZE, VALUE_WIDTH)
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions", "firsts", "table_starts", "tables"])
+@triton.jit(do_not_specialize_on_alignment=["positions", "query_starts", "table_starts", "tables"])
 def attend(
     query,
     keys,
     values,
     result,
     positions,
-    firsts,
+    query_starts,
     table_starts,
     tables,
     scale,
@@ -65,7 +65,7 @@ def attend(
     VALUE_SIZE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ):
@@ -73,10 +73,10 @@ def attend(
 
     The GROUP heads that share a key head lie in one tile, so a key is read once for all of them.
     """
-    feed, head = tl.program_id(0), tl.program_id(1)
-    first = tl.load(firsts + feed)
-    count = (tl.load(firsts + feed + 1) - first).to(tl.int32) * GROUP
-    table = tables + tl.load(table_starts + feed)
+    chunk, head = tl.program_id(0), tl.program_id(1)
+    first = tl.load(query_starts + chunk)
+    count = (tl.load(query_starts + chunk + 1) - first).to(tl.int32) * GROUP
+    table = tables + tl.load(table_starts + chunk)
     for tile in range(tl.program_id(2) * QUERIES, count, tl.num_programs(2) * QUERIES):
         index = tile + tl.arange(0, QUERIES)
         is_query = index < count
@@ -94,8 +94,8 @@ def attend(
         for start in range(oldest // KEYS * KEYS, end, KEYS):
             seen = start + tl.arange(0, KEYS)
             is_key = seen < end
-            slot = tl.load(table + seen // BLOCK_TOKENS, is_key, 0) * BLOCK_TOKENS
-            at = (slot + seen % BLOCK_TOKENS) * HEADS + head
+            slot = tl.load(table + seen // BLOCK_SIZE, is_key, 0) * BLOCK_SIZE
+            at = (slot + seen % BLOCK_SIZE) * HEADS + head
             key = _load_rows(keys, at, is_key, KEY_SIZE, KEY_WIDTH)
             value = _load_rows(values, at, is_key, VALUE_SIZE, VALUE_WIDTH)
 

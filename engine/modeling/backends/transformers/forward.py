@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from engine.errors import InputError
-from engine.modeling.attention import Attention, Scoring
-from engine.modeling.forward_batch import Layout
+from engine.modeling.attention import Attention, AttentionParams
+from engine.modeling.forward_batch import ForwardBatch
 
 Model = Any  # a Transformers model with a language head
 AttentionFunction = Callable[..., Tensor]  # with the signature that Transformers calls
@@ -31,11 +31,11 @@ def _dispatch(
 
 
 @torch.inference_mode()
-def flat_forward(model: Model, layout: Layout, attention: AttentionFunction) -> Tensor:
+def flat_forward(model: Model, batch: ForwardBatch, attention: AttentionFunction) -> Tensor:
     output = model(
-        input_ids=layout.token_ids[None],
-        position_ids=layout.positions[None],
-        logits_to_keep=layout.wanted,
+        input_ids=batch.token_ids[None],
+        position_ids=batch.positions[None],
+        logits_to_keep=batch.logit_indices,
         use_cache=False,
         tokenrace_attention=attention,
     )
@@ -47,7 +47,7 @@ def flat_forward(model: Model, layout: Layout, attention: AttentionFunction) -> 
 class TransformersNetwork:
     model: Model
 
-    def __call__(self, layout: Layout, attention: Attention) -> Tensor:
+    def __call__(self, batch: ForwardBatch, attention: Attention) -> Tensor:
         layers = itertools.count()  # in the order in which they call
 
         def attend(
@@ -64,7 +64,7 @@ class TransformersNetwork:
             """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]."""
             scale = query.shape[-1] ** -0.5 if scaling is None else scaling
             query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-            scoring = Scoring(scale, sliding_window, softcap)
-            return attention(next(layers), layout, query, key, value, scoring)[None]
+            params = AttentionParams(scale, sliding_window, softcap)
+            return attention(next(layers), batch, query, key, value, params)[None]
 
-        return flat_forward(self.model, layout, attend)
+        return flat_forward(self.model, batch, attend)

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.modeling.attention import LayerShape, ReferenceAttention
+from engine.modeling.attention import KVShape, ReferenceAttention
 from engine.modeling.backends.transformers.forward import (
     Model,
     TransformersNetwork,
     flat_forward,
     use_our_attention,
 )
-from engine.modeling.forward_batch import Feed, Layout
-from engine.modeling.model_runner import Runner
+from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
+from engine.modeling.model_runner import ModelRunner
 
 _APPLIED = {"scaling", "sliding_window", "softcap"}
 _HARMLESS = {
@@ -40,7 +40,7 @@ class _Recorder:
     """Stands in for attention, and notes what each layer asks of it."""
 
     def __init__(self) -> None:
-        self.shapes: list[LayerShape] = []
+        self.shapes: list[KVShape] = []
         self.windows: list[int | None] = []
 
     def __call__(
@@ -62,13 +62,15 @@ class _Recorder:
         # Llama 4 scales these queries by their place in the call, and too gently for the probe.
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
             raise InputError("its attn_temperature_tuning does not read the positions of a batch")
-        self.shapes.append(LayerShape(key.shape[1], key.shape[3], value.shape[3]))
+        self.shapes.append(KVShape(key.shape[1], key.shape[3], value.shape[3]))
         self.windows.append(keywords.get("sliding_window"))
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
     def run(self, model: Model) -> None:
         use_our_attention(model)
-        flat_forward(model, Layout.of([Feed([0], 0, [0], drawn=1)], 1, model.device), self)
+        flat_forward(
+            model, ForwardBatch.of([SequenceChunk([0], 0, [0], drawn=1)], 1, model.device), self
+        )
         layers = model.config.get_text_config().num_hidden_layers
         if len(self.shapes) != layers:
             raise InputError(
@@ -77,7 +79,7 @@ class _Recorder:
             )
 
 
-def rehearse(skeleton: Model, context: int) -> list[LayerShape]:
+def rehearse(skeleton: Model, context: int) -> list[KVShape]:
     """The checks that need no weights. Returns an estimate of the cache's shapes, or nothing."""
     config = skeleton.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
@@ -96,7 +98,7 @@ def rehearse(skeleton: Model, context: int) -> list[LayerShape]:
     return recorder.shapes
 
 
-def probe(model: Model, vocab_size: int, context: int) -> list[LayerShape]:
+def probe(model: Model, vocab_size: int, context: int) -> list[KVShape]:
     """Moves a model from its own attention to ours, and returns the cache's shapes."""
     token_ids = _probe_ids(model, vocab_size, min(_PROBE_TOKENS, context))
     with torch.inference_mode():
@@ -109,25 +111,27 @@ def probe(model: Model, vocab_size: int, context: int) -> list[LayerShape]:
     # The second chunk comes after another sequence, which shows a layer that mixes neighbours.
     runner = _reference_runner(model, recorder.shapes, vocab_size, blocks=2)
     half = len(token_ids) // 2
-    first = runner.forward([Feed(token_ids[: half or 1], 0, [0], drawn=half)])
-    other = Feed(token_ids[::-1], 0, [1])
-    second = runner.forward([other, Feed(token_ids[half:], half, [0], len(token_ids) - half)])
+    first = runner.forward([SequenceChunk(token_ids[: half or 1], 0, [0], drawn=half)])
+    other = SequenceChunk(token_ids[::-1], 0, [1])
+    second = runner.forward(
+        [other, SequenceChunk(token_ids[half:], half, [0], len(token_ids) - half)]
+    )
     _check_logits(torch.cat([first, second]), own.logits[0, :, :vocab_size], model.dtype)
     return recorder.shapes
 
 
-def trial(model: Model, shapes: list[LayerShape], vocab_size: int, context: int) -> Tensor:
+def trial(model: Model, shapes: list[KVShape], vocab_size: int, context: int) -> Tensor:
     """Some logits of a model that has passed the probe."""
     token_ids = _probe_ids(model, vocab_size, min(_PROBE_TOKENS, context))
     runner = _reference_runner(model, shapes, vocab_size, blocks=1)
-    return runner.forward([Feed(token_ids, 0, [0], drawn=len(token_ids))])
+    return runner.forward([SequenceChunk(token_ids, 0, [0], drawn=len(token_ids))])
 
 
 def _reference_runner(
-    model: Model, shapes: list[LayerShape], vocab_size: int, blocks: int
-) -> Runner:
+    model: Model, shapes: list[KVShape], vocab_size: int, blocks: int
+) -> ModelRunner:
     attention = ReferenceAttention(shapes, blocks, model.dtype, model.device)
-    return Runner(TransformersNetwork(model), attention, vocab_size, model.device)
+    return ModelRunner(TransformersNetwork(model), attention, vocab_size, model.device)
 
 
 def _probe_ids(model: Model, vocab_size: int, count: int) -> list[int]:
