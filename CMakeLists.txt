@@ -35,12 +35,17 @@ else()
   message(STATUS "No nvcc of 11.8 or later was found, so the CUDA sampler is left out")
 endif()
 
+# The KV cache's block size, which the attention kernel needs as a constant.
+file(STRINGS engine/modeling/forward_batch.py line REGEX "^BLOCK_SIZE = ")
+string(REGEX MATCH "[0-9]+" block_size "${line}")
+
 # One library for each instruction set. In a single library, the linker could hand the portable
 # code an inline function that was compiled for AVX-512.
 function(add_cpu_library instruction_set)
   set(target tokenrace_cpu_${instruction_set})
   add_library(${target} MODULE csrc/sampler/cpu/library.cpp csrc/model/cpu/library.cpp)
   target_include_directories(${target} PRIVATE csrc)
+  target_compile_definitions(${target} PRIVATE TOKENRACE_BLOCK_SIZE=${block_size})
   # The contract rounds each operation of a penalty on its own, so nothing is fused unasked.
   target_compile_options(${target} PRIVATE -O3 -ffp-contract=off -Wall -Wextra ${ARGN})
   target_link_libraries(${target} PRIVATE Threads::Threads)

@@ -12,7 +12,7 @@ from engine import SamplingParams
 from engine.structured.token_table import TokenTable
 from tests import tiny
 
-DRAFTS = [{}, {"draft": "self"}, {"draft": "ngram"}, {"dtype": "bfloat16"}]
+DRAFTS = [{}, {"draft": "self"}, {"draft": "ngram"}, {"model_backend": "reference"}]
 LONG = SamplingParams(seed=1, max_tokens=60, ignore_eos=True)
 
 
@@ -50,7 +50,7 @@ def test_a_paused_stream_holds_up_no_other_thread_and_may_change_threads(plain):
 
 def watch(llm):
     runner = tiny.runner_of(llm)
-    return [weakref.ref(runner.network), weakref.ref(runner.attention)]
+    return [weakref.ref(runner.model), weakref.ref(runner.kv_cache)]
 
 
 @pytest.mark.parametrize("options", DRAFTS, ids=str)

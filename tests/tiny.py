@@ -135,20 +135,20 @@ def essence(results):
 
 def runner_of(llm, role="target"):
     decoder = llm._engine.loop.decode_step
-    return decoder.target.runner if role == "target" else decoder.proposer._runner
+    return decoder.target if role == "target" else decoder.proposer._runner
 
 
 def after_each_pass(llm, hook, role="target"):
     """From now on, calls hook(layout) when that model's network has run."""
     runner = runner_of(llm, role)
-    network = runner.network
+    network = runner.model
 
-    def watched(batch, attention):
-        logits = network(batch, attention)
+    def watched(batch, cache):
+        logits = network(batch, cache)
         hook(batch)
         return logits
 
-    runner.network = watched
+    runner.model = watched
 
 
 def embedded(llm, role="target"):

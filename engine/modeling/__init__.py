@@ -1,1 +1,1 @@
-"""Loading Hugging Face models, and running them over a paged cache."""
+"""Loading a checkpoint, and running it over a paged KV cache."""

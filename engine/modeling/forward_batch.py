@@ -10,7 +10,12 @@ from torch import Tensor
 
 from engine.sampling.gate import first_illegal
 from engine.sampling.packing import as_tensor
-from engine.scheduling.block_manager import BLOCK_SIZE, blocks_for
+
+BLOCK_SIZE = 16  # tokens in a block of the KV cache; CMakeLists.txt reads this line
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
 
 
 @dataclass(frozen=True)
@@ -31,18 +36,16 @@ class SequenceChunk:
 
 
 class ForwardBatch(NamedTuple):
-    """Feeds as contiguous int64 tensors on the model's device."""
+    """The chunks as contiguous int64 tensors on the model's device."""
 
     chunks: Sequence[SequenceChunk]
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     slot_mapping: Tensor  # [tokens]: where the cache keeps each, as block * BLOCK_SIZE + offset
-    query_starts: Tensor  # [feeds + 1]: feed i has the tokens from firsts[i] up to firsts[i + 1]
-    logit_indices: (
-        Tensor  # the tokens that get logits: all feeds' drawn ones, then their scored ones
-    )
-    block_table_starts: Tensor  # [feeds]: where each feed's blocks start in `tables`
-    block_tables: Tensor  # the blocks of one feed after another
+    query_starts: Tensor  # [chunks + 1]: each chunk's first token, and then the end
+    logit_indices: Tensor  # the tokens that get logits: all the sampled ones, then the scored ones
+    block_table_starts: Tensor  # [chunks]: where each chunk's blocks start in `block_tables`
+    block_tables: Tensor  # the blocks of one chunk after another
 
     @classmethod
     def of(cls, chunks: Sequence[SequenceChunk], vocab_size: int, device: torch.device) -> Self:
@@ -54,25 +57,23 @@ class ForwardBatch(NamedTuple):
 
 
 def _numbers(chunks: Sequence[SequenceChunk], vocab_size: int) -> list["array[int]"]:
-    """What a layout's tensors hold, in its order, with a 0 in place of each drafted id."""
-    ids, positions, slot_mapping, query_starts, drawn, scored, starts, block_tables = (
-        array("q") for _ in range(8)
-    )
+    """What a batch's tensors hold, in its order, with a 0 in place of each drafted id."""
+    ids, positions, slots, starts, sampled, scored, offsets, tables = (array("q") for _ in range(8))
     for chunk in chunks:
         # Every id has passed the gate by now. This is the only way to an embedding, so make sure.
         if (illegal := first_illegal(chunk.token_ids, vocab_size)) is not None:
             raise RuntimeError(f"token id {illegal} got past the gate")
         first, own, blocks = len(ids), range(chunk.start, chunk.end), chunk.blocks
-        query_starts.append(first)
+        starts.append(first)
         ids.extend([*chunk.token_ids, *[0] * (len(own) - len(chunk.token_ids))])
         positions.extend(own)
-        slot_mapping.extend([blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in own])
-        drawn.extend(range(len(ids) - chunk.drawn, len(ids)))
+        slots.extend([blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in own])
+        sampled.extend(range(len(ids) - chunk.drawn, len(ids)))
         scored.extend([first + position - own.start for position in chunk.scored])
-        starts.append(len(block_tables))
-        block_tables.extend(blocks[: blocks_for(own.stop)])
-    query_starts.append(len(ids))
-    return [ids, positions, slot_mapping, query_starts, drawn + scored, starts, block_tables]
+        offsets.append(len(tables))
+        tables.extend(blocks[: blocks_for(own.stop)])
+    starts.append(len(ids))
+    return [ids, positions, slots, starts, sampled + scored, offsets, tables]
 
 
 def _write_drafted(token_ids: Tensor, chunks: Sequence[SequenceChunk]) -> None:

@@ -1,30 +1,47 @@
-"""A model and its cache. Target and draft are two of these."""
+"""A model and its KV cache: from token ids to logits, and on to sampled tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from engine.modeling.attention import Attention
+from engine.modeling.backends.base import Model
 from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
-
-
-class Network(Protocol):
-    def __call__(self, batch: ForwardBatch, attention: Attention) -> Tensor:
-        """The logits of the layout's wanted tokens, as wide as the model's head."""
+from engine.modeling.kv_cache import KVCache
+from engine.sampling.batch import SamplingBatch
+from engine.sampling.gate import Gate, SampledTokens
+from engine.sampling.readback import Readback
 
 
 @dataclass
 class ModelRunner:
-    network: Network
-    attention: Attention
+    """Target and draft are two of these, with one gate."""
+
+    model: Model
+    kv_cache: KVCache
     vocab_size: int
     device: torch.device
+    gate: Gate
 
     @torch.inference_mode()
     def forward(self, chunks: Sequence[SequenceChunk]) -> Tensor:
-        """The logits of all feeds' `drawn` tokens, and then those of their `scored` positions."""
+        """The logits of all chunks' `drawn` tokens, and then those of their `scored` positions."""
         batch = ForwardBatch.of(chunks, self.vocab_size, self.device)
-        return self.network(batch, self.attention)[:, : self.vocab_size]
+        return self.model(batch, self.kv_cache)[:, : self.vocab_size]
+
+    def sample(
+        self,
+        chunks: Sequence[SequenceChunk],
+        rows: SamplingBatch,
+        bitmask: Tensor | None,
+        readback: Readback,
+    ) -> tuple[Tensor, SampledTokens]:
+        """The logits, and a token for each of their first `rows`. It never waits for a device."""
+        logits, width = self.forward(chunks), self.gate.vocab_size
+        # A draft's rows get the target's width, so that the settings and the drafted ids fit.
+        fitted = logits[: len(rows), :width]
+        if (missing := width - self.vocab_size) > 0:
+            fitted = torch.nn.functional.pad(fitted, (0, missing), value=-torch.inf)
+        in_both = min(self.vocab_size, width)
+        return logits, SampledTokens(self.gate, fitted, rows, bitmask, in_both, readback)

@@ -32,7 +32,7 @@ class EngineOptions(Options):
     dtype: str = option(
         "auto",
         Choice("auto", "float32", "float16", "bfloat16"),
-        "the arithmetic; auto is float32 on a CPU and the checkpoint's on a GPU",
+        "on a CPU, narrows wider weights; on a GPU, the arithmetic, where auto is the checkpoint's",
     )
     quantize: str = option(
         "none", Choice("none", "int8"), "int8 rounds the model to 8 bits, which changes its text"
@@ -41,6 +41,11 @@ class EngineOptions(Options):
         "auto",
         Device(),
         "where to run; auto takes a GPU if there is one, and nothing needs the CPU",
+    )
+    model_backend: str = option(
+        "auto",
+        Choice("auto", "cpu", "reference", "transformers"),
+        "what runs the model and its draft; a named one runs or fails",
     )
     sampler: str = option(
         "auto",
@@ -67,7 +72,7 @@ class EngineOptions(Options):
     draft_quantize: str = option(
         "auto",
         Choice("auto", "none", "int8"),
-        "as quantize, for the draft; auto is int8 on a CPU with float32 arithmetic",
+        "as quantize, for the draft; auto is int8 where that can run",
     )
     verify: str = option(
         "exact",
@@ -91,6 +96,8 @@ class EngineOptions(Options):
             return "draft_quantize int8"
         if self.draft == "self" and self.draft_quantize == "auto":
             return "draft self"
+        if self.model_backend == "cpu":
+            return "model_backend cpu"
         return "sampler cpu" if self.sampler == "cpu" else None
 
     def device_given(self, gpus: int) -> str:

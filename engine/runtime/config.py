@@ -5,12 +5,14 @@ import datetime
 import torch
 
 from engine.errors import InputError, warn
+from engine.modeling.backends.base import LoadConfig
+from engine.modeling.backends.choice import why_no_int8
 from engine.modeling.checkpoint import Checkpoint
+from engine.modeling.forward_batch import BLOCK_SIZE, blocks_for
 from engine.options.call import Call
 from engine.options.engine import EngineOptions
 from engine.runtime.request import RequestBuilder
 from engine.sampling.sampler import choose_backend
-from engine.scheduling.block_manager import BLOCK_SIZE, blocks_for
 from engine.scheduling.limits import Capacity
 from engine.structured.grammars import Grammars
 from engine.system.memory import cache_tokens, device_memory, host_memory
@@ -21,6 +23,7 @@ SPARE_TOKENS = 1024  # of finished texts, for which the prefix cache may take mo
 LOSSY_DRAFT_TOKENS = 4  # in place of auto, under which the text would depend on the clock
 RESULT_SHARE = 2 / 3  # of the host's memory that the weights and the cache leave
 LEAST_RESULT_BYTES = 64 << 20  # beside a cache that was asked to take all
+_QUANTIZATIONS = {"none": None, "int8": torch.int8}
 
 
 class EngineConfig:
@@ -29,18 +32,11 @@ class EngineConfig:
         self.options = options
         self.device = device = _choose_device(options)
         model, limit = str(options.model), options.max_model_len
-        in_int8 = options.quantize == "int8"
-        self.target = Checkpoint(
-            "model",
-            model,
-            options.revision,
-            options.dtype,
-            device,
-            limit,
-            in_int8,
-            options.tokenizer,
-        )
-        self.backend = choose_backend(options.sampler, device, self.target.vocab_size)
+        dtype = None if options.dtype == "auto" else getattr(torch, options.dtype)
+        quantization = _QUANTIZATIONS[options.quantize]
+        self._load = load = LoadConfig(device, dtype, quantization, options.model_backend)
+        self.target = Checkpoint("model", model, load, limit, options.revision, options.tokenizer)
+        self.sampler = choose_backend(options.sampler, device, self.target.vocab_size)
         self.context = self.target.context
         if limit is not None and limit > self.context:
             raise InputError(f"max_model_len is {limit}, but model {model} takes {self.context}")
@@ -92,22 +88,26 @@ class EngineConfig:
             self.target.sampling_defaults,
         )
 
+    @property
+    def auto_draft_quantize(self) -> str:
+        return "none" if why_no_int8(self._load) else "int8"
+
     def _choose_draft(self) -> Checkpoint | None:
         options, target = self.options, self.target
-        name = options.draft
+        name, quantize = options.draft, options.draft_quantize
         if name is None or name in ("none", "ngram"):
             return None
-        in_int8 = options.draft_quantize == "int8"
-        if options.draft_quantize == "auto":
-            in_int8 = target.can_quantize or name == "self"
+        if quantize == "auto":
+            quantize = "int8" if name == "self" else self.auto_draft_quantize
+        load = self._load._replace(quantization=_QUANTIZATIONS[quantize])
         if name == "self":
-            if in_int8 and not target.can_quantize:
-                raise InputError(f"draft self is an 8-bit copy of the model: {target.obstacle}")
-            if not in_int8 or options.quantize == "int8":
+            if load.quantization and (cause := why_no_int8(load)):
+                raise InputError(f"draft self is an 8-bit copy of the model: {cause}")
+            if not load.quantization or load == self._load:
                 warn("draft self cannot pay, since it is no smaller than the model")
                 return target
-            return target.as_own_draft(str(options.model))
-        draft = Checkpoint("draft", name, None, options.dtype, self.device, self.context, in_int8)
+            return target.as_own_draft(load)
+        draft = Checkpoint("draft", name, load, self.context)
         require_one_tokenizer(target, draft, but_for_added=True)
         return draft
 
@@ -124,7 +124,7 @@ class EngineConfig:
 
     @property
     def _weight_bytes(self) -> int:
-        return sum(each.weight_bytes for each in self.checkpoints)
+        return sum(each.backend.weight_bytes for each in self.checkpoints)
 
     @property
     def _cache_bytes_per_token(self) -> int:

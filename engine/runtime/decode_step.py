@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.modeling.drawer import Drawer
 from engine.modeling.forward_batch import SequenceChunk
+from engine.modeling.model_runner import ModelRunner
 from engine.outputs import Logprobs
 from engine.runtime.logprobs import PendingLogprobs
 from engine.sampling.gate import RowError, SampledTokens
@@ -41,7 +41,7 @@ class _Pending(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodeStep:
-    target: Drawer
+    target: ModelRunner
     proposer: Proposer | None
     running: RunningBatch
     vocabulary: Vocabulary
@@ -53,13 +53,13 @@ class DecodeStep:
         places = {scheduled.sequence: place for place, scheduled in enumerate(sampling)}
         self.running.update(list(places), max(scheduled.lookahead for scheduled in batch))
         proposal = self._propose(sampling, readback)
-        proposal, bitmask = within_grammars(sampling, proposal, self.target.target_vocab_size)
+        proposal, bitmask = within_grammars(sampling, proposal, self.target.gate.vocab_size)
 
         chunks = [
             _chunk(scheduled, proposal, places.get(scheduled.sequence)) for scheduled in batch
         ]
         rows = rows_to_verify(self.running, proposal, self.candidate_window)
-        logits, sampled = self.target.draw(chunks, rows, bitmask, readback)
+        logits, sampled = self.target.sample(chunks, rows, bitmask, readback)
         drawn, scored = logits[: len(rows)], logits[len(rows) :]
         pending = _queue_logprobs(batch, chunks, drawn, scored, sampled, readback)
 
@@ -72,7 +72,7 @@ class DecodeStep:
 
     def _propose(self, sampling: list[ScheduledSequence], readback: Readback) -> Proposal:
         if self.proposer is None:
-            return Proposal([0] * len(sampling), self.target.runner.device)
+            return Proposal([0] * len(sampling), self.target.device)
         return self.proposer.propose(sampling, self.running, readback)
 
     def _read(self, sampled: SampledTokens, pending: _Pending, draft: list[int]) -> StepOutput:

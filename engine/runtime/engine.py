@@ -3,8 +3,12 @@
 import math
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
 
-from engine.modeling.drawer import Drawer
+from engine.modeling.backends.base import Model
+from engine.modeling.checkpoint import Checkpoint
+from engine.modeling.forward_batch import blocks_for
+from engine.modeling.model_runner import ModelRunner
 from engine.outputs import Result, Stats
 from engine.runtime.config import EngineConfig
 from engine.runtime.decode_step import DecodeStep
@@ -12,34 +16,39 @@ from engine.runtime.request import Request
 from engine.runtime.step_loop import StepLoop
 from engine.sampling.gate import Gate
 from engine.sampling.running_batch import RunningBatch
-from engine.scheduling.block_manager import BlockManager, blocks_for
+from engine.scheduling.block_manager import BlockManager
 from engine.scheduling.sequence import Sequence
-from engine.spec_decode.drafts import drafting_for
+from engine.spec_decode.draft_length import LENGTHS, AutoDraftLength
+from engine.spec_decode.draft_model import DraftModel
+from engine.spec_decode.early_stop import EarlyStop
+from engine.spec_decode.ngram import NgramDraft
+from engine.spec_decode.proposal import Proposer
+from engine.spec_decode.self_draft import SelfDraft
 from engine.system.threads import end_torch_threads_at_each_fork
 
 
 class Engine:
     def __init__(self, config: EngineConfig, result_copies: int = 1) -> None:
         end_torch_threads_at_each_fork()
-        target, draft, options = config.target, config.draft, config.options
+        target, options = config.target, config.options
         for checkpoint in config.checkpoints:
             checkpoint.fetch_weights()
-        networks = {checkpoint: checkpoint.load() for checkpoint in config.checkpoints}
+        models = {checkpoint: checkpoint.load() for checkpoint in config.checkpoints}
 
         self.requests = config.request_builder(result_copies)
+        self.stats = stats = Stats(config.sampler, target.backend.name)
         blocks = blocks_for(self.requests.capacity.cache_tokens)
-        self.stats = Stats(config.backend, target.backend)
         block_manager = BlockManager(blocks, options.prefix_cache, config.spare_blocks or blocks)
-        runner = target.runner(networks[target], blocks)
-        drawer = Drawer(runner, Gate(config.backend, self.stats), target.vocab_size)
-        proposer, most, auto = drafting_for(
-            config, networks[draft] if draft else None, drawer, block_manager
-        )
+        gate = Gate(config.sampler, target.vocab_size, stats)
+        kv_cache = target.backend.kv_cache(blocks)
+        runner = ModelRunner(models[target], kv_cache, target.vocab_size, config.device, gate)
+
+        proposer, most, auto = _drafting(config, models, runner, block_manager)
         running, vocabulary = RunningBatch(config.device), self.requests.vocabulary
-        decode_step = DecodeStep(drawer, proposer, running, vocabulary, config.candidate_window)
-        is_serial = not any(each.multiplies_in_torch for each in config.checkpoints)
+        step = DecodeStep(runner, proposer, running, vocabulary, config.candidate_window)
+        is_serial = not any(each.backend.multiplies_in_torch for each in config.checkpoints)
         self.loop = StepLoop(
-            decode_step, block_manager, options.max_batch_size, most, auto, self.stats, is_serial
+            step, block_manager, options.max_batch_size, most, auto, stats, is_serial
         )
 
     def results(
@@ -101,3 +110,28 @@ class Engine:
                     sent += len(piece)
                     yield piece
             request.collect(sequence)
+
+
+def _drafting(
+    config: EngineConfig, models: dict[Checkpoint, Model], target: ModelRunner, blocks: BlockManager
+) -> tuple[Proposer | None, int, AutoDraftLength | None]:
+    """The proposer, the most tokens that it may draft in a step, and what chooses among those."""
+    early_stop, share = None, 0.0
+    if draft := config.draft:
+        is_self = config.options.draft == "self"
+        kv_cache = target.kv_cache if is_self else draft.backend.kv_cache(blocks.size)
+        runner = replace(
+            target, model=models[draft], kv_cache=kv_cache, vocab_size=draft.vocab_size
+        )
+        is_free_to_read = config.device.type == "cpu" and config.sampler != "cuda"
+        early_stop = EarlyStop() if is_free_to_read else None
+        share = draft.backend.weight_bytes / config.target.backend.weight_bytes
+        kind = SelfDraft if is_self else DraftModel
+        proposer: Proposer = kind(runner, draft.context, blocks, early_stop)
+    elif config.options.draft == "ngram":
+        proposer = NgramDraft(target.vocab_size, config.device)
+    else:
+        return None, 0, None
+    if config.draft_tokens is not None:
+        return proposer, config.draft_tokens, None
+    return proposer, LENGTHS[-1], AutoDraftLength(proposer, share, early_stop)

@@ -37,9 +37,10 @@ def passes(token_ids: Tensor, status: Tensor, vocab_size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Gate:
-    """Which backend the gate calls, and where it counts that one's faults."""
+    """Which sampler the gate calls, for which vocabulary, and where it counts the faults."""
 
     backend: str
+    vocab_size: int
     stats: Stats
 
 

@@ -3,14 +3,9 @@
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
+from engine.modeling.forward_batch import BLOCK_SIZE, blocks_for
 from engine.scheduling.prefix_cache import NO_TEXT, Key, PrefixCache
 from engine.scheduling.sequence import Sequence
-
-BLOCK_SIZE = 16
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
 
 
 @dataclass

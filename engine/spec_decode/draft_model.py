@@ -6,12 +6,12 @@ they draw the same token.
 
 from torch import Tensor
 
-from engine.modeling.drawer import Drawer
-from engine.modeling.forward_batch import SequenceChunk
+from engine.modeling.forward_batch import BLOCK_SIZE, SequenceChunk
+from engine.modeling.model_runner import ModelRunner
 from engine.sampling.gate import first_illegal
 from engine.sampling.readback import Readback
 from engine.sampling.running_batch import RunningBatch
-from engine.scheduling.block_manager import BLOCK_SIZE, BlockManager
+from engine.scheduling.block_manager import BlockManager
 from engine.scheduling.scheduler import MAX_BATCHED_TOKENS, ScheduledSequence
 from engine.spec_decode.early_stop import EarlyStop
 from engine.spec_decode.proposal import Proposal
@@ -23,13 +23,13 @@ class DraftModel:
 
     def __init__(
         self,
-        drawer: Drawer,
+        runner: ModelRunner,
         context: int,
         block_manager: BlockManager,
         early_stop: EarlyStop | None,
     ) -> None:
         """With `early_stop`, reading what it draws costs no wait."""
-        self._drawer, self._runner = drawer, drawer.runner
+        self._runner = runner
         self._context, self._block_manager, self._early_stop = context, block_manager, early_stop
 
     def match(self, scheduled: ScheduledSequence) -> int:
@@ -61,7 +61,7 @@ class DraftModel:
                 break
             chunks = [self._chunk(batch[place], proposal, place, count) for place in places]
             rows = running.rows([(place, count) for place in places])
-            logits, sampled = self._drawer.draw(chunks, rows, bitmask, readback)
+            logits, sampled = self._runner.sample(chunks, rows, bitmask, readback)
             running.write_drafted(rows, sampled.safe_ids)
             proposal.extend(places, sampled)
             if self._early_stop and self._early_stop.ends_draft(logits, sampled.safe_ids, bitmask):
@@ -88,7 +88,7 @@ class DraftModel:
                     masks += mask
                 else:
                     proposal.lengths[place] = count
-        return as_bitmask(masks, self._drawer.target_vocab_size, proposal.device)
+        return as_bitmask(masks, self._runner.gate.vocab_size, proposal.device)
 
     def _catch_up(self, batch: list[ScheduledSequence]) -> None:
         while chunks := self._lacking_blocks(batch):

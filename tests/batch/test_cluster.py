@@ -59,7 +59,7 @@ class FakeRay:
             self.deaths += 1
             raise ray.exceptions.ActorDiedError
         lines = [b"%d" % row.id for row in call.job] if isinstance(call.job, list) else []
-        return cluster.Reply(lines, Stats("cpu", "lean"), [])
+        return cluster.Reply(lines, Stats("cpu", "cpu"), [])
 
     def kill(self, actor):
         with suppress(ValueError):

@@ -34,7 +34,7 @@ def test_two_workers_of_which_one_is_killed_continue_a_job_to_the_bytes_of_one_p
 
     assert not any("dashboard.py" in name for name in programs.values())
     assert (status, printed, output.read_text()) == (3, b"", expected.out)
-    assert re.search(r"done: 1500 rows, 2 failed.* \| model lean \| sampler cpu\n", said)
+    assert re.search(r"done: 1500 rows, 2 failed.* \| model cpu \| sampler cpu\n", said)
     assert ("a Ray worker died" in said, "Traceback" in said) == (True, False)
 
 

@@ -526,7 +526,7 @@ def test_a_job_goes_on_in_the_arithmetic_that_auto_first_meant(job, monkeypatch)
     job("--limit", 1)
     assert json.loads(job.state.read_text())["settings"]["dtype"] == "float32"
     monkeypatch.setattr(Checkpoint, "auto_dtype", lambda *_: "bfloat16")  # as on a GPU
-    assert ("model lean" in job().err, job.bytes) == (True, expected)
+    assert ("model cpu" in job().err, job.bytes) == (True, expected)
 
 
 def test_a_job_keeps_the_date_on_which_it_began(job):

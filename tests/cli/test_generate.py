@@ -34,7 +34,7 @@ def test_the_readmes_command_streams_gpt2_with_a_draft_and_the_native_sampler(gp
     )
     assert done.stdout.decode() == gpt2.generate("Once upon a time", params)[0].outputs[0].text
     summary = r"[\d.]+ tokens/s \| \d+% of \d+ drafted tokens accepted \| seed 7 \| "
-    summary += r"model lean \| sampler cpu\n$"
+    summary += r"model cpu \| sampler cpu\n$"
     assert re.search(summary, done.stderr.decode())
 
 

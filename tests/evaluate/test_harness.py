@@ -140,7 +140,7 @@ def test_the_command_gives_hfs_metrics_on_tasks_of_all_three_types(capfd, tmp_pa
     assert command.evaluate(capfd, "lm-eval", *model, *rest).status == 0
     (path,) = (tmp_path / "out").rglob("results*.json")
     results, config = (json.loads(path.read_text())[key] for key in ("results", "config"))
-    assert (config["model"], config["model_backend"]) == ("tokenrace", "lean")
+    assert (config["model"], config["model_backend"]) == ("tokenrace", "cpu")
     theirs = get_model("hf")(target, device="cpu", max_length=128)
     for name, task in tasks.items():
         for metric, value in metrics(theirs, task).items():

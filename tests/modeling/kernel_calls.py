@@ -4,26 +4,46 @@ import itertools
 
 import torch
 
-from engine.modeling.attention import KVShape, ReferenceAttention
-from engine.modeling.backends.cpu.attention import NativeAttention
-from engine.modeling.backends.cpu.matrix import Matrix
+from engine.modeling import graph as g
+from engine.modeling.backends.cpu.kv_cache import CpuKVCache
+from engine.modeling.backends.cpu.matrix import Packer
 from engine.modeling.backends.cpu.program import Program
-from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
-from engine.scheduling.block_manager import blocks_for
+from engine.modeling.backends.reference import Interpreter
+from engine.modeling.forward_batch import ForwardBatch, SequenceChunk, blocks_for
+from engine.modeling.kv_cache import KVShape, TorchKVCache
+from engine.modeling.weights import Weight
 from engine.system.pages import Arena
 
 CPU = torch.device("cpu")
 
 
-def packed(weights, dtype, biases=None, is_gated=False):
-    matrix = Matrix(len(weights) // (1 + is_gated), weights.shape[1], dtype, Arena(), is_gated)
-    matrix.fill(0, weights, biases)
-    return matrix
+def compiled(op, tensors, inputs=(), dtype=None, backend="cpu"):
+    """A function of the inputs. `tensors` are the weights, in the order that `op` names them."""
+    graph = g.Graph([op], list(inputs))
+    weights = dict(zip(graph.weights, map(Weight.of, tensors), strict=True))
+    if backend == "reference":
+        program = Interpreter(graph, weights, torch.float32, CPU)
+    else:
+        program = Program(graph, Packer(weights, dtype if dtype == torch.int8 else None, Arena()))
+    return lambda *x, batch=None: program.run(batch, None, *x)[0]
 
 
-def linear(x, matrix, **how):
-    do = Program()
-    return do.finish(do.linear(do.given(x.shape[1]), matrix, **how)).run(x)
+def linear(weights, dtype, biases=None, activation=None, backend="cpu"):
+    x = g.Input(weights.shape[1])
+    op = g.Linear(x, {"a": len(weights)}, biases is not None, activation)
+    return compiled(op, [weights] if biases is None else [weights, biases], [x], dtype, backend)
+
+
+def norm(width, gains, shifts, epsilon, backend="cpu"):
+    x = g.Input(width)
+    op = g.Norm(x, "a", len(gains), epsilon, shifts is not None)
+    return compiled(op, [gains] if shifts is None else [gains, shifts], [x], backend=backend)
+
+
+def rotary(width, frequencies, scale, backend="cpu"):
+    x = g.Input(width)
+    op = g.Rotary(g.Linear(x, {"copy": width}), g.Angles(frequencies.tolist(), scale))
+    return compiled(op, [torch.eye(width)], [x], backend=backend)
 
 
 def batch_of(*chunks):
@@ -42,14 +62,14 @@ class Texts:
         self.numbers = [[torch.randn(length, *size) for size in sizes] for length in lengths]
 
     def native(self):
-        attention = NativeAttention(self.shapes, self.blocks)
-        attention.cache.numbers.fill_(torch.nan)  # as a failed request might leave it
-        return attention
+        cache = CpuKVCache(self.shapes, self.blocks)
+        cache.blocks.fill_(torch.nan)  # as a failed request might leave it
+        return cache
 
     def reference(self):
-        return ReferenceAttention(self.shapes, self.blocks, torch.float32, CPU)
+        return TorchKVCache(self.shapes, self.blocks, torch.float32, CPU)
 
-    def attend(self, attention, scoring, chunk):
+    def attend(self, cache, params, chunk):
         """Feeds `chunk` tokens of every sequence at a time, and returns all results in order."""
         results = [[] for _ in self.numbers]
         for start in range(0, max(len(query) for query, _, _ in self.numbers), chunk):
@@ -63,7 +83,7 @@ class Texts:
                 for n, part in parts.items()
             ]
             joined = map(torch.cat, zip(*parts.values(), strict=True))
-            mixed = attention(1, batch_of(*chunks), *joined, scoring)
+            mixed = cache.attend(1, batch_of(*chunks), [*joined], params)
             for n, rows in zip(parts, mixed.split([len(f.token_ids) for f in chunks]), strict=True):
                 results[n].append(rows)
         return torch.cat([rows for result in results for rows in result])

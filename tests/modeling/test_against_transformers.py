@@ -3,8 +3,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from engine import LLM, SamplingParams
+from engine.errors import one_line
+from engine.modeling.backends.base import LoadConfig
+from engine.modeling.backends.transformers import backend as transformers_backend
 from tests import tiny
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILIES = {
     "llama": {},
     "qwen3": {},
@@ -50,25 +54,42 @@ def test_gpt2_gives_transformers_greedy_tokens_and_logprobs(gpt2):
     assert_matches(gpt2, model, ["Once upon a time", "The three primary colours are"], 20)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_tiny_checkpoint_gives_transformers_greedy_tokens_and_logprobs(family, tmp_path):
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_smollm2_gives_transformers_greedy_tokens_and_logprobs(backend):
+    try:
+        model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{SMOLLM2} cannot be fetched: {one_line(error)}")
+    llm = tiny.load(SMOLLM2, model_backend=backend, max_model_len=64, max_batch_size=2)
+    asked = [{"role": "user", "content": "Name three fruits."}]
+    chat = llm.chat(asked, SamplingParams(max_tokens=0))[0].prompt_token_ids
+    assert chat == llm.tokenizer.apply_chat_template(asked, add_generation_prompt=True).input_ids
+    assert_matches(llm, model, [chat, "The three primary colours are"], 6)
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [*((each, "auto") for each in FAMILIES), ("mistral", "reference"), ("gpt2", "reference")],
+)
+def test_a_tiny_checkpoint_gives_transformers_greedy_tokens_and_logprobs(family, backend, tmp_path):
     model = tiny.model(family, **FAMILIES[family])
     prompts = [torch.randint(3, tiny.VOCAB_SIZE, (length,)).tolist() for length in (1, 17, 600)]
-    assert_matches(tiny.load(tiny.save(model, tmp_path)), model, prompts, 24)
+    assert_matches(tiny.load(tiny.save(model, tmp_path), model_backend=backend), model, prompts, 24)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_16_bit_arithmetic_stays_near_float32(plain, target, dtype):
+@pytest.mark.parametrize("backend", ["reference", "transformers"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_gpus_16_bit_arithmetic_stays_near_float32(plain, target, monkeypatch, dtype, backend):
+    monkeypatch.setattr(LoadConfig, "arithmetic", lambda *_: dtype)
+    monkeypatch.setattr(transformers_backend, "why_unusable", lambda _: "as on a GPU")
     params = SamplingParams(max_tokens=3, prompt_logprobs=0)
+    narrow = tiny.with_perfect_draft(target, draft_tokens=4, model_backend=backend)
     scores = [
-        [
-            e.logprob
-            for at in llm.generate("Once upon", params)[0].prompt_logprobs[1:]
-            for e in at.values()
-        ]
-        for llm in (plain, tiny.with_perfect_draft(target, draft_tokens=4, dtype=dtype))
+        [e.logprob for at in result.prompt_logprobs[1:] for e in at.values()]
+        for llm in (plain, narrow)
+        for result in llm.generate("Once upon", params)
     ]
-    assert scores[0] != scores[1]
+    assert scores[0] != pytest.approx(scores[1], abs=1e-4)
     assert scores[0] == pytest.approx(scores[1], abs=0.3)
 
 

@@ -1,4 +1,4 @@
-"""Which path runs a model, and that each reads its checkpoint as Transformers does."""
+"""Which backend runs a model, and that each reads its checkpoint as Transformers does."""
 
 import pytest
 import torch
@@ -8,9 +8,18 @@ from transformers.models.llama import modeling_llama
 from transformers.pytorch_utils import Conv1D
 
 from engine import SamplingParams
-from engine.modeling.checkpoint import Checkpoint
-from engine.modeling.forward_batch import SequenceChunk
+from engine.modeling.architectures import graph_of
+from engine.modeling.backends.cpu.kv_cache import CpuKVCache
+from engine.modeling.backends.cpu.matrix import Packer
+from engine.modeling.backends.cpu.program import Program
+from engine.modeling.backends.reference import Interpreter
+from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
+from engine.modeling.kv_cache import TorchKVCache
+from engine.modeling.weights import open_weights
+from engine.options.engine import EngineOptions
+from engine.runtime.config import EngineConfig
 from engine.system import native
+from engine.system.pages import Arena
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -22,22 +31,27 @@ def rope(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
 
 
-def checkpoint(folder, dtype="auto", quantize=False):
-    return Checkpoint("model", str(folder), None, dtype, CPU, None, quantize)
-
-
-def logits_of(loaded):
-    runner = loaded.runner(loaded.load(), 3)
+def logits_of(llm):
+    runner = tiny.runner_of(llm)
     first = runner.forward([SequenceChunk(IDS[:23], 0, [2, 0, 1], drawn=23)])
     return torch.cat([first, runner.forward([SequenceChunk(IDS[23:], 23, [2, 0, 1], drawn=17)])])
 
 
 @torch.no_grad()
-def distance(loaded, folder):
+def distance(llm, folder, rounded_to=torch.float32):
     """From Transformers' float32 logits, as a share of their size."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for weight in model.parameters():
+        weight.copy_(weight.to(rounded_to))
     expected = model(torch.tensor([IDS])).logits[0]
-    return (logits_of(loaded) - expected).norm() / expected.norm()
+    return (logits_of(llm) - expected).norm() / expected.norm()
+
+
+def backend_of(folder, **options):
+    """Loaded, so that its sizes are exact."""
+    checkpoint = EngineConfig(EngineOptions(model=folder, device="cpu", **options)).target
+    checkpoint.load()
+    return checkpoint.backend
 
 
 def saved(folder, family="llama", stored=torch.float32, **changes):
@@ -45,61 +59,116 @@ def saved(folder, family="llama", stored=torch.float32, **changes):
     return tiny.save(tiny.blurred(tiny.model(family, **changes), 0.1).to(stored), folder)
 
 
+SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+STRAY = {"attention_bias": True, "mlp_bias": True}  # not every family reads these
+DEFINED = [
+    ("llama", {**STRAY, "head_dim": 20}),
+    ("llama", {"tie_word_embeddings": True, "rms_norm_eps": 0.1, "hidden_act": "swish"}),
+    ("llama", {"stored": torch.bfloat16, **rope("linear", factor=3.0)}),
+    ("llama", rope("llama3", original_max_position_embeddings=32, **LLAMA3)),
+    ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=256)),
+    ("qwen2", {**SLIDING, **STRAY, "tie_word_embeddings": True}),
+    ("qwen2", {"sliding_window": 5, "head_dim": 12}),
+    ("qwen3", {**SLIDING, "layer_types": ["sliding_attention", "full_attention"]}),
+    ("qwen3", {"stored": torch.float16, **STRAY}),
+    ("mistral", {"sliding_window": 9, "num_key_value_heads": 1}),
+    ("mistral", {"sliding_window": None, **STRAY}),
+    ("gpt2", {"n_inner": 50, "scale_attn_weights": False, "tie_word_embeddings": False}),
+    ("gpt2", {"stored": torch.bfloat16, "reorder_and_upcast_attn": True}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu_pytorch_tanh"}),
+    ("gpt2", {"layer_norm_epsilon": 0.1}),
+]
+
+
+@pytest.mark.parametrize(("family", "changes"), DEFINED)
+def test_a_definition_gives_transformers_logits_on_every_backend(tmp_path, family, changes):
+    saved(tmp_path, family, **changes)
+    for asked in ("auto", "cpu", "reference", "transformers"):
+        llm = tiny.load(tmp_path, model_backend=asked)
+        assert llm.stats.model_backend == ("cpu" if asked == "auto" else asked)
+        assert distance(llm, tmp_path) < 2e-5
+
+
 @pytest.mark.parametrize(
-    ("backend", "family", "changes"),
+    ("family", "changes"),
     [
-        ("lean", "llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 20}),
-        ("lean", "llama", {"tie_word_embeddings": True, "rms_norm_eps": 0.1}),
-        ("lean", "llama", {"stored": torch.bfloat16, **rope("linear", factor=3.0)}),
-        ("lean", "llama", rope("llama3", original_max_position_embeddings=32, **LLAMA3)),
-        ("lean", "qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=256)),
-        (
-            "lean",
-            "qwen2",
-            {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
-        ),
-        (
-            "lean",
-            "qwen3",
-            {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
-        ),
-        ("lean", "qwen3", {"stored": torch.float16, "attention_bias": True}),
-        ("lean", "mistral", {"sliding_window": 9, "num_key_value_heads": 1}),
-        ("lean", "gpt2", {"n_inner": 50, "scale_attn_weights": False}),
-        ("lean", "gpt2", {"stored": torch.bfloat16, "reorder_and_upcast_attn": True}),
-        ("general", "gpt2", {"activation_function": "gelu"}),
-        ("general", "llama", {"stored": torch.bfloat16, "hidden_act": "gelu"}),
-        ("general", "llama", rope("dynamic", factor=2.0)),
-        ("general", "gemma", {"stored": torch.float16}),
+        ("gpt2", {"activation_function": "gelu"}),
+        ("llama", {"stored": torch.bfloat16, "hidden_act": "gelu"}),
+        ("llama", rope("dynamic", factor=2.0)),
+        ("gemma", {"stored": torch.float16}),
     ],
 )
-def test_a_config_takes_the_path_that_computes_it(tmp_path, backend, family, changes):
-    loaded = checkpoint(saved(tmp_path, family, **changes))
-    assert loaded.backend == backend
-    assert distance(loaded, tmp_path) < 2e-5
+def test_a_config_that_no_definition_covers_goes_to_transformers(tmp_path, family, changes):
+    llm = tiny.load(saved(tmp_path, family, **changes))
+    assert llm.stats.model_backend == "transformers"
+    assert distance(llm, tmp_path) < 2e-5
+    for asked in ("cpu", "reference"):
+        with pytest.raises(ValueError, match=f"model_backend is {asked}, but no definition covers"):
+            tiny.load(tmp_path, model_backend=asked)
 
 
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
 def test_every_build_gives_transformers_logits(tmp_path, family):
-    assert distance(checkpoint(saved(tmp_path, family, torch.bfloat16)), tmp_path) < 2e-5
+    assert distance(tiny.load(saved(tmp_path, family, torch.bfloat16)), tmp_path) < 2e-5
 
 
-@pytest.mark.parametrize("changes", [{}, {"hidden_act": "gelu"}], ids=["lean", "general"])
-def test_weights_are_held_as_stored_or_in_int8(tmp_path, changes):
+@torch.no_grad()
+def test_a_pass_returns_hidden_states_beside_its_logits(tmp_path):
+    model, seen = AutoModelForCausalLM.from_pretrained(saved(tmp_path)), []
+    model.model.norm.register_forward_pre_hook(lambda _, given: seen.extend(given))
+    model(torch.tensor([IDS]))
+    graph = graph_of(model.config)
+    weights, _ = open_weights([tmp_path / "model.safetensors"], graph, torch.float32)
+    batch = ForwardBatch.of([SequenceChunk(IDS, 0, [0, 1, 2], drawn=3)], tiny.VOCAB_SIZE, CPU)
+    program = Program(graph, Packer(weights, None, Arena()))
+    interpreter = Interpreter(graph, weights, torch.float32, CPU)
+    for _, hidden in [
+        program.run(batch, CpuKVCache(graph.kv_shapes, 3).blocks),
+        interpreter.run(batch, TorchKVCache(graph.kv_shapes, 3, torch.float32, CPU)),
+    ]:
+        torch.testing.assert_close(hidden, seen[0][0, -3:], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "transformers"])
+def test_weights_are_held_as_stored_or_narrower(tmp_path, backend):
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 64}
-    model = tiny.model(initializer_range=0.05, **sizes | changes).bfloat16()
-    tiny.save(model, tmp_path)
-    for quantize, size, least, most in [(False, 2, 0, 2e-5), (True, 1, 1e-3, 0.06)]:
-        loaded = checkpoint(tmp_path, quantize=quantize)
-        assert least <= distance(loaded, tmp_path) < most
-        assert loaded.weight_bytes / model.num_parameters() == pytest.approx(size, abs=0.25)
+    model = tiny.model(initializer_range=0.05, **sizes)
+    wide = tiny.save(model, tmp_path / "wide")
+    narrow = tiny.save(model.bfloat16(), tmp_path / "narrow")
+    for folder, options, size in [
+        (wide, {}, 4),
+        (wide, {"dtype": "bfloat16"}, 2),
+        (narrow, {"dtype": "float32"}, 2),
+        (narrow, {"quantize": "int8"}, 1),
+    ]:
+        held = backend_of(folder, model_backend=backend, **options).weight_bytes
+        assert held / model.num_parameters() == pytest.approx(size, abs=0.25)
+    llm = tiny.load(narrow, model_backend=backend, quantize="int8")
+    assert 1e-3 < distance(llm, narrow) < 0.06
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", "transformers"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_on_a_cpu_a_16_bit_dtype_narrows_wider_weights_and_nothing_else(tmp_path, backend, dtype):
+    wide = saved(tmp_path / "wide", attention_bias=True)
+    llm = tiny.load(wide, dtype=dtype, model_backend=backend)
+    assert distance(llm, wide, dtype) < 2e-5 < distance(llm, wide)
+    other = torch.float16 if dtype == torch.bfloat16 else torch.bfloat16
+    narrow = saved(tmp_path / "narrow", stored=other)
+    assert distance(tiny.load(narrow, dtype=dtype, model_backend=backend), narrow) < 2e-5
+
+
+def test_a_16_bit_dtype_keeps_the_cpu_backend_and_its_int8(target):
+    llm = tiny.load(target, dtype="bfloat16", draft="self", draft_tokens=2)
+    llm.generate("Hi", SamplingParams(seed=1, max_tokens=9, ignore_eos=True))
+    assert (llm.stats.model_backend, llm.stats.accepted_tokens > 0) == ("cpu", True)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "opt", "phi3"])
-def test_the_general_path_leaves_no_linear_layer_to_torch(tmp_path, family):
+def test_on_a_cpu_transformers_leaves_no_linear_layer_to_torch(tmp_path, family):
     changes = {"activation_function": "relu", "ffn_dim": 64, "word_embed_proj_dim": 32}
-    model = checkpoint(saved(tmp_path, family, **changes)).load().model
+    (model,) = tiny.runner_of(tiny.load(saved(tmp_path, family, **changes))).model.args
     assert not any(isinstance(module, torch.nn.Linear | Conv1D) for module in model.modules())
 
 
@@ -123,29 +192,27 @@ def test_a_model_that_reads_the_weights_of_a_layer_it_calls_is_refused(tmp_path,
     ids=["no prefix", "a tied head stored twice", "a tied head that differs", "mixed types"],
 )
 @pytest.mark.filterwarnings("ignore:.*sets tie_word_embeddings")
-def test_a_lean_model_reads_odd_checkpoints_as_transformers_does(tmp_path, edit):
+def test_a_definition_reads_odd_checkpoints_as_transformers_does(tmp_path, edit):
     saved(tmp_path, tie_word_embeddings=True)
     path = tmp_path / "model.safetensors"
     save_file({name: each.clone() for name, each in edit(load_file(path)).items()}, path)
-    assert distance(checkpoint(tmp_path), tmp_path) < 2e-5
+    for backend in ("cpu", "reference"):
+        assert distance(tiny.load(tmp_path, model_backend=backend), tmp_path) < 2e-5
 
 
-def test_16_bit_arithmetic_runs_on_torch_and_cannot_be_quantized(target):
-    assert checkpoint(target).can_quantize
-    assert not checkpoint(target, "bfloat16").can_quantize
-    assert tiny.load(target, dtype="bfloat16").stats.model_backend == "torch"
-    with pytest.raises(ValueError, match=r"cannot quantize model .* dtype is bfloat16"):
-        checkpoint(target, "bfloat16", quantize=True)
-
-
-def test_with_no_library_a_model_runs_on_torch_and_warns(target, plain, monkeypatch):
+@pytest.mark.parametrize(
+    ("activation", "backend"), [("silu", "reference"), ("relu", "transformers")]
+)
+def test_with_no_library_a_model_runs_on_torch_and_warns(folder, monkeypatch, activation, backend):
+    tiny.edit_config(folder, hidden_act=activation)
     params = SamplingParams(seed=1, max_tokens=8)
-    expected = tiny.ids(plain.generate("Hi", params))
+    expected = tiny.ids(tiny.load(folder).generate("Hi", params))
     monkeypatch.setattr(native.importlib.metadata, "distributions", lambda name: [])
     native.cpu_library.cache_clear()
     with pytest.warns(RuntimeWarning, match="torch's slower kernels: .* not built"):
-        llm = tiny.load(target, sampler="reference")
-    assert (llm.stats.model_backend, plain.stats.model_backend) == ("torch", "lean")
-    assert tiny.ids(llm.generate("Hi", params)) == expected
+        llm = tiny.load(folder, sampler="reference")
+    assert (llm.stats.model_backend, tiny.ids(llm.generate("Hi", params))) == (backend, expected)
     with pytest.raises(ValueError, match=r"cannot quantize model .* not built"):
-        checkpoint(target, quantize=True)
+        tiny.load(folder, quantize="int8")
+    with pytest.raises(ValueError, match=r"model_backend is cpu, but .* not built"):
+        tiny.load(folder, model_backend="cpu")

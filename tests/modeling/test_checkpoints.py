@@ -16,7 +16,7 @@ from tests.tiny import edit_config
 
 SEEDED = SamplingParams(seed=1, max_tokens=12, ignore_eos=True)
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
-BOTH_PATHS = pytest.mark.parametrize("activation", ["silu", "relu"], ids=["lean", "general"])
+BOTH_LOADERS = pytest.mark.parametrize("activation", ["silu", "relu"], ids=["cpu", "transformers"])
 
 
 def distance(folder, length, **options):
@@ -45,7 +45,7 @@ def test_an_adapter_is_refused_as_one(folder, is_alone):
         tiny.load(folder)
 
 
-@BOTH_PATHS
+@BOTH_LOADERS
 def test_weights_that_the_config_has_no_place_for_are_named(folder, activation):
     edit_config(folder, hidden_act=activation)
     add_weights(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})
@@ -57,7 +57,7 @@ def test_weights_that_the_config_has_no_place_for_are_named(folder, activation):
     assert len(said) == 1
 
 
-@BOTH_PATHS
+@BOTH_LOADERS
 def test_a_tied_head_that_is_stored_apart_is_named(folder, activation):
     edit_config(folder, hidden_act=activation, tie_word_embeddings=True)
     with pytest.warns(RuntimeWarning, match="sets tie_word_embeddings"):
@@ -86,7 +86,7 @@ def test_a_rotary_scaling_stretches_the_context(tmp_path, scaling, default):
         tiny.load(tmp_path, max_model_len=129)
 
 
-@BOTH_PATHS
+@BOTH_LOADERS
 def test_a_stray_sliding_window_is_ignored_as_in_transformers(folder, activation):
     edit_config(folder, hidden_act=activation, sliding_window=8)
     assert distance(folder, 40) < 1e-4
@@ -191,6 +191,7 @@ def test_a_file_as_the_model_is_named_and_the_hub_is_not_asked(folder, monkeypat
         {"draft": "self"},
         {"draft": "self", "draft_quantize": "int8"},
         {"sampler": "cpu"},
+        {"model_backend": "cpu"},
     ],
     ids=str,
 )
@@ -198,7 +199,7 @@ def test_device_auto_takes_the_cpu_for_what_no_gpu_runs(target, monkeypatch, opt
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.warns(RuntimeWarning, match="running on the CPU, since"):
-        assert LLM(target, **options).stats.model_backend == "lean"
+        assert LLM(target, **options).stats.model_backend == "cpu"
 
 
 def test_a_pointer_that_nothing_reads_does_no_harm(folder, plain):

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from engine.modeling.attention import AttentionParams, KVShape, ReferenceAttention
-from engine.modeling.backends.cuda.attention import BatchedAttention, gpu_attention
+from engine import LLM, SamplingParams
+from engine.modeling.backends.cuda.attention import TritonKVCache, triton_runs
 from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
+from engine.modeling.kv_cache import AttentionParams, KVShape, TorchKVCache
+from tests import tiny
 
 # The interpreter computes with NumPy, which warns of the NaNs that these tests feed it.
 pytestmark = pytest.mark.filterwarnings("ignore:.*(invalid value|All-NaN):RuntimeWarning")
@@ -15,16 +17,16 @@ STEPS = [(70, 17, 1), (71, 21, 2), (90, 22, 3)]  # each sequence's length after 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
-def dense(query, key, value, scoring):
+def dense(query, key, value, params):
     """One whole sequence in float64, a query at a time over exactly its own keys."""
     group = query.shape[1] // key.shape[1]
     key, value = (each.double().repeat_interleave(group, 1) for each in (key, value))
     results = []
     for at, own in enumerate(query.double()):
-        seen = slice(max(0, at + 1 - (scoring.window or at + 1)), at + 1)
-        scores = (key[seen] * own).sum(2) * scoring.scale
-        if scoring.softcap:
-            scores = scoring.softcap * (scores / scoring.softcap).tanh()
+        seen = slice(max(0, at + 1 - (params.window or at + 1)), at + 1)
+        scores = (key[seen] * own).sum(2) * params.scale
+        if params.softcap:
+            scores = params.softcap * (scores / params.softcap).tanh()
         results.append((scores.softmax(0)[..., None] * value[seen]).sum(0))
     return torch.stack(results)
 
@@ -39,7 +41,7 @@ def sequences(shape, group, dtype):
     ]
 
 
-def paged(kind, inputs, shape, scoring, device):
+def paged(kind, inputs, shape, params, device):
     """Each sequence's results, fed in STEPS over a cache that starts as NaN."""
     attention = kind([shape], 12, inputs[0][0].dtype, torch.device(device))
     attention.keys[0].fill_(torch.nan), attention.values[0].fill_(torch.nan)
@@ -53,14 +55,14 @@ def paged(kind, inputs, shape, scoring, device):
             torch.cat([own[i][a:b] for own, (a, b) in zip(inputs, spans, strict=True)]).to(device)
             for i in range(3)
         ]
-        result = attention(0, ForwardBatch.of(chunks, 1, torch.device(device)), *flat, scoring)
+        result = attention.attend(0, ForwardBatch.of(chunks, 1, torch.device(device)), flat, params)
         passes.append(result.cpu().split([b - a for a, b in spans]))
     return [torch.cat(parts) for parts in zip(*passes, strict=True)]
 
 
-@pytest.mark.parametrize("kind", [BatchedAttention, ReferenceAttention])
+@pytest.mark.parametrize("kind", [TritonKVCache, TorchKVCache])
 @pytest.mark.parametrize(
-    ("shape", "group", "scoring", "dtype"),
+    ("shape", "group", "params", "dtype"),
     [
         (KVShape(2, 64, 64), 3, AttentionParams(0.125), torch.float32),
         (KVShape(1, 24, 10), 1, AttentionParams(0.3, window=8), torch.float32),
@@ -72,20 +74,20 @@ def paged(kind, inputs, shape, scoring, device):
     ],
 )
 def test_chunks_of_a_batch_attend_as_whole_sequences_do(
-    triton_device, kind, shape, group, scoring, dtype
+    triton_device, kind, shape, group, params, dtype
 ):
     inputs = sequences(shape, group, dtype)
-    for ours, own in zip(paged(kind, inputs, shape, scoring, triton_device), inputs, strict=True):
-        assert (ours.double() - dense(*own, scoring)).abs().max() < TOLERANCES[dtype]
+    for ours, own in zip(paged(kind, inputs, shape, params, triton_device), inputs, strict=True):
+        assert (ours.double() - dense(*own, params)).abs().max() < TOLERANCES[dtype]
 
 
-@pytest.mark.parametrize("kind", [BatchedAttention, ReferenceAttention])
+@pytest.mark.parametrize("kind", [TritonKVCache, TorchKVCache])
 @pytest.mark.parametrize(("part", "bad"), [(1, torch.nan), (2, torch.nan), (2, torch.inf)])
 def test_a_bad_key_or_value_spoils_only_the_queries_that_see_it(triton_device, kind, part, bad):
-    shape, scoring = KVShape(1, 24, 10), AttentionParams(0.3, window=8)
+    shape, params = KVShape(1, 24, 10), AttentionParams(0.3, window=8)
     inputs = sequences(shape, 1, torch.float32)
     inputs[0][part][40, 0, 3] = bad
-    results = paged(kind, inputs, shape, scoring, triton_device)
+    results = paged(kind, inputs, shape, params, triton_device)
     spoiled = [each.isnan().flatten(1).any(1).nonzero().flatten().tolist() for each in results]
     assert spoiled == [list(range(40, 48)), [], []]
 
@@ -94,7 +96,27 @@ def test_a_kernel_that_does_not_compile_leaves_the_reference_and_says_so(monkeyp
     def fail(*_):
         raise RuntimeError("no C compiler")
 
-    monkeypatch.setattr(BatchedAttention, "__call__", fail)
+    monkeypatch.setattr(TritonKVCache, "attend", fail)
     with pytest.warns(RuntimeWarning, match="slow attention.*no C compiler"):
-        chosen = gpu_attention([KVShape(1, 8, 8)], 1, torch.float32, torch.device("cpu"))
-    assert type(chosen) is ReferenceAttention
+        assert not triton_runs([KVShape(1, 8, 8)], torch.float32, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_a_defined_model_runs_on_reference_with_the_triton_attention(
+    triton_device, tmp_path, family
+):
+    folder = tiny.save(tiny.model(family), tmp_path)
+    options = {"dtype": "float32", "kv_cache_tokens": 64, "max_model_len": 64}
+    params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
+    expected = tiny.ids(tiny.load(folder, sampler="reference").generate([[5] * 18, [6]], params))
+    if triton_device == "cuda":
+        llm = LLM(folder, **options)
+    else:
+        llm = LLM(folder, model_backend="reference", **options)
+        shapes = [KVShape(4 if family == "gpt2" else 2, 8, 8)] * 2
+        tiny.runner_of(llm).kv_cache = TritonKVCache(shapes, 4, torch.float32, torch.device("cpu"))
+    assert (llm.stats.model_backend, type(tiny.runner_of(llm).kv_cache)) == (
+        "reference",
+        TritonKVCache,
+    )
+    assert tiny.ids(llm.generate([[5] * 18, [6]], params)) == expected

@@ -6,19 +6,18 @@ import pytest
 import torch
 from torch.nn import functional
 
-from engine.modeling.attention import AttentionParams, KVShape
-from engine.modeling.backends.cpu.matrix import Matrix
-from engine.modeling.backends.cpu.program import Norm, Program
-from engine.modeling.forward_batch import SequenceChunk
-from engine.scheduling.block_manager import BLOCK_SIZE
-from engine.system.pages import Arena
+from engine.modeling import graph as g
+from engine.modeling.backends.cpu.program import Program
+from engine.modeling.forward_batch import BLOCK_SIZE, SequenceChunk
+from engine.modeling.kv_cache import AttentionParams, KVShape
 from tests.exact import bits, threads
-from tests.modeling.kernel_calls import Texts, batch_of, linear, packed
+from tests.modeling.kernel_calls import Texts, batch_of, compiled, linear, norm, rotary
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 FORMATS = [*FLOATS, torch.int8]
+BOTH_BACKENDS = pytest.mark.parametrize("backend", ["cpu", "reference"])
 
 
 @pytest.fixture(autouse=True)
@@ -57,89 +56,88 @@ def test_a_linear_layer_is_a_matrix_product(dtype):
     for rows, outputs, inputs in itertools.product([1, 2, 7, 37], [1, 33, 70], [1, 17, 64, 200]):
         x, biases = torch.randn(rows, inputs), torch.randn(outputs)
         weights = random_weights(outputs, inputs, dtype)
-        ours = linear(x, packed(weights, dtype, biases))
+        ours = linear(weights, dtype, biases)(x)
         assert_close(ours, reference_linear(x, weights, dtype, biases))
 
 
-@pytest.mark.parametrize("dtype", FORMATS)
-def test_a_linear_layer_applies_its_activation_and_adds_to_the_residual(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "backend"), [*((each, "cpu") for each in FORMATS), (torch.bfloat16, "reference")]
+)
+def test_a_linear_layer_applies_its_activation_and_adds_to_the_residual(dtype, backend):
     x, biases, weights = 5 * torch.randn(9, 50), torch.randn(74), random_weights(74, 50, dtype)
     plain = reference_linear(x, weights, dtype, biases)
-    ours = linear(x, packed(weights, dtype, biases), gelu=True)
+    ours = linear(weights, dtype, biases, "gelu_tanh", backend)(x)
     assert_close(ours, functional.gelu(plain, approximate="tanh"))
-    ours = linear(x, packed(weights, dtype, biases, is_gated=True))
+    ours = linear(weights, dtype, biases, "swiglu", backend)(x)
     assert_close(ours, functional.silu(plain[:, :37]) * plain[:, 37:], 1e-4)
 
-    do, matrix = Program(), packed(weights, dtype, biases)
-    given = do.given(50)
-    twice = do.finish(do.linear(given, matrix, add_to=do.linear(given, matrix))).run(x)
-    assert_close(twice, 2 * plain)
+    given = g.Input(50)
+    twice = g.Linear(given, {"a": 74}, True, residual=g.Linear(given, {"a": 74}, True))
+    assert_close(compiled(twice, [weights, biases], [given], dtype, backend)(x), 2 * plain)
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads(dtype):
-    matrix, x = packed(random_weights(99, 2100, dtype), dtype), torch.randn(300, 2100)
+    layer, x = linear(random_weights(99, 2100, dtype), dtype), torch.randn(300, 2100)
     x[5, 7], x[8, 0] = torch.nan, 1e30
-    alone = torch.cat([linear(row, matrix) for row in x.split(1)])
+    alone = torch.cat([layer(row) for row in x.split(1)])
     assert alone.isnan().any(1).nonzero().tolist() == [[5]]
     for count, rows in zip(itertools.cycle([1, 2, 3, 7]), [*range(2, 27), 64, 299, 300]):
         with threads(count):
-            assert bits(linear(x[-rows:], matrix)) == bits(alone[-rows:])
+            assert bits(layer(x[-rows:])) == bits(alone[-rows:])
 
 
 def test_int8_gives_the_same_bits_without_vnni_and_never_saturates(monkeypatch):
     weights, x = torch.randn(40, 130), torch.randn(11, 130)
     weights[0], weights[1], weights[2], x[0], x[1], x[2] = 127, -127, 0, 127, -127, 0
-    matrix = packed(weights, torch.int8)
-    with_vnni = linear(x, matrix)
+    layer = linear(weights, torch.int8)
+    with_vnni = layer(x)
     most = 130 * 127 * 127
     assert with_vnni[:3, :3].tolist() == [[most, -most, 0], [-most, most, 0], [0, 0, 0]]
     monkeypatch.setattr(Program, "may_use_vnni", False)
-    assert bits(linear(x, matrix)) == bits(with_vnni)
+    assert bits(layer(x)) == bits(with_vnni)
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
-def test_a_matrix_may_be_filled_in_parts_and_from_a_transposed_tensor(dtype):
+def test_a_matrix_may_be_joined_from_parts_and_from_transposed_tensors(dtype):
     weights, biases, x = random_weights(74, 90, dtype), torch.randn(74), torch.randn(3, 90)
-    matrix = Matrix(37, 90, dtype, Arena(), is_gated=True)
-    for part in (slice(40, 74), slice(0, 3), slice(3, 40)):
-        with threads(3):
-            matrix.fill(part.start, weights.T.contiguous().T[part], biases[part])
-    assert bits(linear(x, matrix)) == bits(linear(x, packed(weights, dtype, biases, True)))
+    given, sizes = g.Input(90), {"a": 3, "b": 37, "c": 34}
+    parts = (each.split([*sizes.values()]) for each in (weights.T.contiguous().T, biases))
+    tensors = itertools.chain(*zip(*parts, strict=True))
+    with threads(3):
+        joined = compiled(g.Linear(given, sizes, True, "swiglu"), tensors, [given], dtype)
+    assert bits(joined(x)) == bits(linear(weights, dtype, biases, "swiglu")(x))
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_an_embedding_reads_rows_of_a_matrix(dtype):
     words, places = random_weights(70, 75, dtype), random_weights(9, 75, torch.float32)
-    do = Program()
-    x = do.embed(packed(words, dtype))
-    do.finish(do.embed(packed(places, torch.float32), by_position=True, add_to=x))
+    op = g.Embedding("places", 9, 75, by_position=True, residual=g.Embedding("words", 70, 75))
     ids = [69, 0, 16, 31, 32]
     held = in_int8(words, is_weight=True) if dtype == torch.int8 else words
-    assert do.run(batch=batch_of(SequenceChunk(ids, 4, [0]))).equal(held[ids].float() + places[4:])
+    ours = compiled(op, [words, places], dtype=dtype)(batch=batch_of(SequenceChunk(ids, 4, [0])))
+    assert ours.equal(held[ids].float() + places[4:])
 
 
+@BOTH_BACKENDS
 @pytest.mark.parametrize("size", [1, 7, 48, 100])
-def test_norms_match_torchs(size):
+def test_norms_match_torchs(size, backend):
     x, gains, shifts = 3 + torch.randn(5, 3, size), torch.randn(size), torch.randn(size)
-    for norm, expected in [
-        (Norm(gains, None, 0.1), functional.rms_norm(x, [size], gains, 0.1)),
-        (Norm(gains, shifts, 0.1), functional.layer_norm(x, [size], gains, shifts, 0.1)),
+    for own, expected in [
+        (None, functional.rms_norm(x, [size], gains, 0.1)),
+        (shifts, functional.layer_norm(x, [size], gains, shifts, 0.1)),
     ]:
-        do = Program()
-        assert_close(do.finish(do.norm(do.given(3 * size), norm)).run(x), expected.flatten(1))
+        assert_close(norm(3 * size, gains, own, 0.1, backend)(x.flatten(1)), expected.flatten(1))
 
 
+@BOTH_BACKENDS
 @pytest.mark.parametrize("half", [1, 20, 32])
-def test_a_rotation_multiplies_complex_numbers(half):
+def test_a_rotation_multiplies_complex_numbers(half, backend):
     x, frequencies = torch.randn(4, 3, 2 * half), torch.rand(half)
     batch = batch_of(SequenceChunk([0] * 4, 100_000, range(7000)))
     turns = torch.polar(torch.tensor(1.5), batch.positions[:, None, None] * frequencies)
     expected = torch.complex(x[..., :half], x[..., half:]) * turns
-
-    do, identity = Program(), packed(torch.eye(6 * half), torch.float32)
-    copy = do.linear(do.given(6 * half), identity)
-    ours = do.finish(do.rotate(copy, do.angles(frequencies, 1.5))).run(x, batch=batch)
+    ours = rotary(6 * half, frequencies, 1.5, backend)(x.flatten(1), batch=batch)
     assert_close(ours, torch.cat([expected.real, expected.imag], 2).flatten(1))
 
 

@@ -6,8 +6,8 @@ from transformers import AutoConfig
 from transformers.models.llama import modeling_llama
 
 from engine import LLM, SamplingParams
-from engine.modeling.attention import KVShape
-from engine.modeling.backends.cpu.kv_cache import Cache
+from engine.modeling.backends.cpu.kv_cache import CpuKVCache
+from engine.modeling.kv_cache import KVShape
 from tests import tiny
 from tests.tiny import edit_config
 
@@ -70,7 +70,7 @@ def test_key_heads_that_cannot_be_shared_evenly_are_named(tmp_path):
 
 def test_a_cache_that_the_system_refuses_names_its_option():
     with pytest.raises(ValueError, match=r"refused a cache .* lower kv_cache_tokens"):
-        Cache([KVShape(1, 64, 64)], 2**48)
+        CpuKVCache([KVShape(1, 64, 64)], 2**48)
 
 
 def test_a_rotary_scheme_that_changes_with_length_is_capped(tmp_path):

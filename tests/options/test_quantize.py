@@ -37,7 +37,7 @@ def test_a_model_as_its_own_draft_is_perfect_only_at_equal_precision(target, opt
 @pytest.mark.parametrize(
     ("where", "cause"),
     [
-        ({"device": "cpu", "dtype": "bfloat16"}, "dtype is bfloat16"),
+        ({"device": "cpu", "model_backend": "reference"}, "model_backend is reference"),
         pytest.param({"device": "cuda"}, "device is cuda", marks=pytest.mark.gpu),
     ],
 )

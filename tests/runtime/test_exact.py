@@ -1,4 +1,4 @@
-"""A lean model's logits and logprobs are the same bit for bit, however they came to be computed."""
+"""Batch invariance: on `cpu`, logits and logprobs have the same bits however they were computed."""
 
 import functools
 import random
@@ -36,7 +36,7 @@ class Subject:
         self.load = functools.partial(tiny.load, tiny.save(model, folder / "target"), **options)
         self.draft = tiny.save(tiny.blurred(model, 0.01), folder / "draft")
         self.alone = self.load(prefix_cache=False, max_batch_size=1)
-        assert self.alone.stats.model_backend == "lean"
+        assert self.alone.stats.model_backend == "cpu"
         with threads(1):
             self.expected = numbers(self.alone.generate(PROMPTS, PARAMS))
 
@@ -102,10 +102,10 @@ def test_a_text_scored_as_a_prompt_has_the_logprobs_it_was_drawn_with(subject):
 def logits_by_text(llm, prompts, params):
     """The logits after each text that a pass gave any for, drafted ones included."""
     runner, found, texts = tiny.runner_of(llm), {}, {}
-    network = runner.network
+    network = runner.model
 
-    def watched(batch, attention):
-        logits = network(batch, attention)
+    def watched(batch, cache):
+        logits = network(batch, cache)
         ids, rows = batch.token_ids.tolist(), iter(logits)
         for chunk, first in zip(batch.chunks, batch.query_starts.tolist(), strict=False):
             text = texts.setdefault(chunk.blocks[0], [])
@@ -114,7 +114,7 @@ def logits_by_text(llm, prompts, params):
                 found[tuple(text[: end + 1])] = next(rows).view(torch.int32)
         return logits
 
-    runner.network = watched
+    runner.model = watched
     return numbers(llm.generate(prompts, params)), found
 
 

@@ -71,9 +71,9 @@ def test_the_steps_of_one_group_share_the_kernels_scratch(device, target, monkey
 
 
 def steps_of(llm):
-    steps, drawer = [], llm._engine.loop.decode_step.target
-    draw = drawer.draw
-    drawer.draw = lambda *call: steps.append(True) or draw(*call)
+    steps, runner = [], tiny.runner_of(llm)
+    sample = runner.sample
+    runner.sample = lambda *call: steps.append(True) or sample(*call)
     return steps
 
 

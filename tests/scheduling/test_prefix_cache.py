@@ -106,15 +106,15 @@ def test_finished_texts_do_not_fill_a_default_cache(target):
 def spoil_pass(llm, number):
     """A passing fault: in that pass of the target, the first sequence's logits are NaN."""
     runner, calls = tiny.runner_of(llm), tiny.embedded(llm)
-    network = runner.network
+    network = runner.model
 
-    def faulty(batch, attention):
-        logits = network(batch, attention)
+    def faulty(batch, cache):
+        logits = network(batch, cache)
         if len(calls) == number:
             logits[0] = torch.nan
         return logits
 
-    runner.network = faulty
+    runner.model = faulty
 
 
 @pytest.mark.parametrize("failing_pass", [1, 3])

@@ -6,6 +6,7 @@ import sys
 import torch
 
 from engine.modeling.backends.cpu import kv_cache
+from engine.modeling.forward_batch import BLOCK_SIZE
 from engine.system import native, pages
 from tests import native_builds
 from tests.soak import fuzz_kernels, fuzz_sampler
@@ -20,6 +21,7 @@ _FLAGS = {
 
 def library(build):
     sources = ["csrc/sampler/cpu/library.cpp", "csrc/model/cpu/library.cpp"]
+    sources.append(f"-DTOKENRACE_BLOCK_SIZE={BLOCK_SIZE}")
     folders = ("csrc/common", "csrc/sampler", "csrc/sampler/cpu", "csrc/model/cpu")
     return native_builds.build(["-pthread", *_FLAGS[build], *sources], folders, sanitize=True)
 

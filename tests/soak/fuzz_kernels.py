@@ -4,12 +4,13 @@ from collections import Counter
 
 import torch
 
-from engine.modeling.attention import AttentionParams, KVShape
+from engine.modeling import graph as g
 from engine.modeling.backends.cpu.abi import FORMATS
-from engine.modeling.backends.cpu.program import Norm, Program
+from engine.modeling.backends.cpu.program import Program
 from engine.modeling.forward_batch import SequenceChunk
+from engine.modeling.kv_cache import AttentionParams, KVShape
 from tests.exact import bits, threads
-from tests.modeling.kernel_calls import Texts, batch_of, linear, packed
+from tests.modeling.kernel_calls import Texts, batch_of, compiled, linear, norm, rotary
 from tests.soak.hostile import hostile_rows
 
 
@@ -30,13 +31,10 @@ def _size(rng, *limits):
     return rng.randint(1, rng.choice(limits))
 
 
-def _matrix(rng, outputs, inputs, is_gated=False):
-    shape, dtype = (outputs * (1 + is_gated), inputs), rng.choice(FORMATS)
+def _weights(rng, *shape):
     weights = hostile_rows(rng, *shape) if rng.random() < 0.3 else torch.randn(shape)
     weights = weights.to(rng.choice(FORMATS[:3]))
-    if rng.random() < 0.5:
-        weights = weights.T.contiguous().T
-    return packed(weights, dtype, torch.randn(shape[0]) if rng.random() < 0.5 else None, is_gated)
+    return weights.T.contiguous().T if rng.random() < 0.5 else weights
 
 
 def _check_rows(rng, width, run):
@@ -47,39 +45,38 @@ def _check_rows(rng, width, run):
 
 
 def _linear(rng):
-    inputs, is_gated, gelu = _size(rng, 5, 70, 300, 2200), rng.random() < 0.3, rng.random() < 0.3
-    matrix = _matrix(rng, _size(rng, 5, 70, 200), inputs, is_gated)
-    _check_rows(rng, inputs, lambda x, _: linear(x, matrix, gelu=gelu))
+    inputs, activation = _size(rng, 5, 70, 300, 2200), rng.choice([None, "gelu_tanh", "swiglu"])
+    outputs = _size(rng, 5, 70, 200) * (1 + (activation == "swiglu"))
+    biases = rng.choice([None, torch.randn(outputs)])
+    layer = linear(_weights(rng, outputs, inputs), rng.choice(FORMATS), biases, activation)
+    _check_rows(rng, inputs, lambda x, _: layer(x))
 
 
 def _embedding(rng):
-    size, width, do = _size(rng, 5, 200), _size(rng, 5, 200), Program()
+    size, width = _size(rng, 5, 200), _size(rng, 5, 200)
     ids = [size - 1, *rng.choices(range(size), k=rng.randrange(size))]
-    x = do.embed(_matrix(rng, size, width))
-    do.finish(do.wanted(do.embed(_matrix(rng, len(ids), width), by_position=True, add_to=x)))
-    whole = do.run(batch=batch_of(SequenceChunk(ids, 0, range(13), drawn=len(ids))))
-    assert bits(do.run(batch=batch_of(SequenceChunk(ids, 0, range(13), drawn=1)))) == bits(
-        whole[-1:]
-    )
+    op = g.Embedding("places", len(ids), width, True, g.Embedding("words", size, width))
+    tables = _weights(rng, size, width), _weights(rng, len(ids), width)
+    run = compiled(g.Select(op), tables, dtype=rng.choice(FORMATS))
+    whole, last = (run(batch=batch_of(SequenceChunk(ids, 0, range(13), n))) for n in (len(ids), 1))
+    assert bits(last) == bits(whole[-1:])
 
 
 def _norm(rng):
-    size, heads, do = _size(rng, 5, 200), _size(rng, 1, 4), Program()
+    size, heads = _size(rng, 5, 200), _size(rng, 1, 4)
     gains, shifts = hostile_rows(rng, 2, size) if rng.random() < 0.3 else torch.randn(2, size)
-    norm = Norm(gains, rng.choice([None, shifts]), rng.choice([0, 1e-5, 1e30]))
-    do.finish(do.norm(do.given(size * heads), norm))
-    _check_rows(rng, size * heads, lambda x, _: do.run(x))
+    run = norm(size * heads, gains, rng.choice([None, shifts]), rng.choice([0, 1e-5, 1e30]))
+    _check_rows(rng, size * heads, lambda x, _: run(x))
 
 
 def _rotation(rng):
-    half, do, start = _size(rng, 5, 70), Program(), rng.choice([0, 1000, 100_000])
+    half, start = _size(rng, 5, 70), rng.choice([0, 1000, 100_000])
     width = 2 * half * _size(rng, 1, 4)
     frequencies = hostile_rows(rng, 1, half)[0] if rng.random() < 0.3 else torch.rand(half)
-    x = do.linear(do.given(width), packed(torch.eye(width), torch.float32))
-    do.finish(do.rotate(x, do.angles(frequencies, rng.choice([1, 1e30]))))
+    rotate = rotary(width, frequencies, rng.choice([1, 1e30]))
 
     def run(x, first):
-        return do.run(x, batch=batch_of(SequenceChunk([0] * len(x), start + first, range(7000))))
+        return rotate(x, batch=batch_of(SequenceChunk([0] * len(x), start + first, range(7000))))
 
     _check_rows(rng, width, run)
 

@@ -50,13 +50,13 @@ class Saboteur:
         return does
 
     def _watch(self, runner, is_target):
-        network = runner.network
+        network = runner.model
 
-        def watched(batch, attention):
+        def watched(batch, cache):
             ids = batch.token_ids.tolist()
             assert min(ids) >= 0 and max(ids) < tiny.VOCAB_SIZE, f"an embedding saw one of {ids}"
             self._counts["ids seen by an embedding, all legal"] += len(ids)
-            logits = network(batch, attention)
+            logits = network(batch, cache)
             if self._may_interrupt and self._happens(0.02, "calls interrupted"):
                 raise KeyboardInterrupt
             drawn = [place for place, chunk in enumerate(batch.chunks) for _ in range(chunk.drawn)]
@@ -69,7 +69,7 @@ class Saboteur:
                     self.victims.add(self._batch[drawn[row]].sequence.params.seed)
             return logits
 
-        runner.network = watched
+        runner.model = watched
 
     def _garbling(self, sample_rows):
         def faulty(logits, batch, positions, bitmask, out):

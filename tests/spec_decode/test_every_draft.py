@@ -80,7 +80,7 @@ def test_the_end_of_the_context(load, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2"])
-def test_a_sliding_window_in_a_lean_model_and_in_another(load, tmp_path, family):
+def test_a_sliding_window_in_a_defined_model_and_in_another(load, tmp_path, family):
     folder = tiny.save(tiny.model(family, sliding_window=8), tmp_path)
     llm, plain = load(folder), tiny.load(folder)
     assert tiny.ids(llm.generate(PROMPTS, NARROW)) == tiny.ids(plain.generate(PROMPTS, NARROW))

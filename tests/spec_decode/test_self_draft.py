@@ -55,6 +55,6 @@ def test_a_copy_no_smaller_than_the_model_is_the_model_and_warns(target, model, 
     options = {"quantize": model, "draft_quantize": copy}
     with pytest.warns(RuntimeWarning, match="draft self cannot pay"):
         llm = tiny.load(target, draft="self", draft_tokens=4, **options)
-    assert tiny.runner_of(llm, "draft").network is tiny.runner_of(llm).network
+    assert tiny.runner_of(llm, "draft").model is tiny.runner_of(llm).model
     llm.generate([PROMPT], PARAMS)
     assert 0 < llm.stats.accepted_tokens == llm.stats.drafted_tokens

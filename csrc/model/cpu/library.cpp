@@ -88,7 +88,7 @@ void run(const Step& step, const Step* end, const Pass& pass, const Scratch& scr
 
 // Python compares this with its own, since a stale library would misread every pointer.
 TOKENRACE_EXPORT int32_t tokenrace_model_layout() {
-  return sizeof(Step) << 16 | sizeof(Pass) << 8 | sizeof(Source);
+  return kCacheBlockSize << 24 | sizeof(Step) << 16 | sizeof(Pass) << 8 | sizeof(Source);
 }
 
 TOKENRACE_EXPORT int64_t tokenrace_matrix_bytes(const Matrix* matrix) {

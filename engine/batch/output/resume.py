@@ -165,7 +165,7 @@ class Settings:
             "dtype": ("auto", target.auto_dtype(self._config.device.type)),
             "max_model_len": (None, target.own_context),
             "draft_tokens": ("auto", LOSSY_DRAFT_TOKENS),
-            "draft_quantize": ("auto", "int8" if target.can_quantize else "none"),
+            "draft_quantize": ("auto", self._config.auto_draft_quantize),
             "add_generation_prompt": (None, not self._call.command.continue_final_message),
             "continue_final_message": (None, False),
             "chat_template_kwargs": (None, "{}"),

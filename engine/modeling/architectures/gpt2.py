@@ -1,36 +1,41 @@
 """GPT-2."""
 
+from functools import partial
 from typing import Any
 
-from engine.modeling.attention import AttentionParams
-from engine.modeling.backends.cpu.program import Program, Rows
-from engine.modeling.backends.cpu.weights import Weights
-from engine.modeling.backends.transformers.forward import Model
+from engine.modeling import graph as g
+from engine.modeling.kv_cache import AttentionParams
 
 
 def covers(config: Any) -> bool:
     is_tanh_gelu = config.activation_function in ("gelu_new", "gelu_pytorch_tanh")
-    return is_tanh_gelu and not config.add_cross_attention
+    return is_tanh_gelu and not config.add_cross_attention and config.n_embd % config.n_head == 0
 
 
-def define(skeleton: Model, read: Weights, do: Program) -> Rows:
-    config, body = skeleton.config, skeleton.transformer
-    last_norm, scales = read.evened_norm(body.ln_f)
-    embedding, head = read.embedding_and_head(scales)
+def define(config: Any) -> g.Graph:
+    hidden, inner = config.n_embd, config.n_inner or 4 * config.n_embd
+    norm = partial(g.Norm, size=hidden, epsilon=config.layer_norm_epsilon, is_layer_norm=True)
+    linear = partial(g.Linear, has_bias=True, is_transposed=True)
 
-    x = do.embed(embedding)
-    do.embed(read.matrix(body.wpe, exact=True), by_position=True, add_to=x)
-    for number, layer in enumerate(body.h):
-        joined = do.linear(do.norm(x, read.norm(layer.ln_1)), read.matrix(layer.attn.c_attn))
-        query, key, value = joined.split(x.width, x.width, x.width)
-        scale = layer.attn.head_dim**-0.5 if config.scale_attn_weights else 1.0
+    x: g.Op = g.Embedding("transformer.wte", config.vocab_size, hidden)
+    x = g.Embedding("transformer.wpe", config.n_positions, hidden, by_position=True, residual=x)
+    for layer in range(config.n_layer):
+        at = f"transformer.h.{layer}"
+        joined = linear(norm(x, f"{at}.ln_1"), {f"{at}.attn.c_attn": 3 * hidden})
+        query, key, value = g.split(joined, hidden, hidden, hidden)
+        scale = (hidden // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
-            scale /= number + 1
-        mixed = do.attend(query, key, value, config.n_head, AttentionParams(scale))
-        if layer is body.h[-1]:  # the other tokens were only needed for the cache
-            x, mixed = do.wanted(x), do.wanted(mixed)
-        do.linear(mixed, read.matrix(layer.attn.c_proj), add_to=x)
+            scale /= layer + 1
+        mixed: g.Op = g.Attention(query, key, value, layer, config.n_head, AttentionParams(scale))
+        if layer == config.n_layer - 1:  # the other tokens were only needed for the cache
+            x, mixed = g.Select(x), g.Select(mixed)
+        x = linear(mixed, {f"{at}.attn.c_proj": hidden}, residual=x)
 
-        wide = do.linear(do.norm(x, read.norm(layer.ln_2)), read.matrix(layer.mlp.c_fc), gelu=True)
-        do.linear(wide, read.matrix(layer.mlp.c_proj), add_to=x)
-    return do.linear(do.norm(x, last_norm), head)
+        wide = linear(norm(x, f"{at}.ln_2"), {f"{at}.mlp.c_fc": inner}, activation="gelu_tanh")
+        x = linear(wide, {f"{at}.mlp.c_proj": hidden}, residual=x)
+
+    logits = g.Linear(
+        norm(x, "transformer.ln_f", has_outliers=True), {"lm_head": config.vocab_size}
+    )
+    tied = ("transformer.wte.weight", "lm_head.weight") if config.tie_word_embeddings else None
+    return g.Graph([logits, x], tied=tied, prefix="transformer.")

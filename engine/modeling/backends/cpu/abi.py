@@ -7,17 +7,14 @@ from typing import Any
 
 import torch
 
+from engine.errors import InputError
+from engine.modeling.forward_batch import BLOCK_SIZE
 from engine.system.native import UnavailableError, cpu_library
 
 FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 
 Kind = IntEnum("Kind", "EMBED SELECT NORM ANGLES ROTATE LINEAR ATTEND", start=0)
-
-
-class Activation(IntEnum):
-    IDENTITY = 0
-    GELU = 1  # the tanh form
-    SILU_GATE = 2
+ACTIVATIONS = (None, "gelu_tanh", "swiglu")
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -68,7 +65,17 @@ def kernels() -> ctypes.CDLL:
     """Raises UnavailableError if the library is missing or stale."""
     functions = cpu_library().functions
     layout = getattr(functions, "tokenrace_model_layout", lambda: None)()
-    if layout != sizeof(Step) << 16 | sizeof(Pass) << 8 | sizeof(Source):
+    if layout != BLOCK_SIZE << 24 | sizeof(Step) << 16 | sizeof(Pass) << 8 | sizeof(Source):
         raise UnavailableError("the native kernels are out of date; `pip install .` rebuilds them")
     functions.tokenrace_matrix_bytes.restype = c_int64
     return functions
+
+
+def why_unusable(device: torch.device) -> InputError | None:
+    if device.type != "cpu":
+        return InputError(f"the native kernels run on a CPU, and device is {device}")
+    try:
+        kernels()
+    except UnavailableError as error:
+        return error
+    return None

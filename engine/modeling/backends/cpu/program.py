@@ -1,200 +1,140 @@
-"""Records a forward pass once, as steps that one native call then runs, with no Python between."""
+"""Compiles a graph into steps that one native call runs, with no Python between them."""
 
 import itertools
-import weakref
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from ctypes import byref
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.errors import InputError
-from engine.modeling.attention import AttentionParams, KVShape
+from engine.modeling import graph as g
 from engine.modeling.backends.cpu import abi
-from engine.modeling.backends.cpu.abi import Activation, Kind
-from engine.modeling.backends.cpu.kv_cache import Cache, layer_offsets
-from engine.modeling.backends.cpu.matrix import Matrix
-from engine.modeling.forward_batch import ForwardBatch
+from engine.modeling.backends.cpu.matrix import Packer
+from engine.modeling.forward_batch import BLOCK_SIZE, ForwardBatch
+from engine.modeling.kv_cache import KVShape
 from engine.system.threads import start_kernel_threads
-
-_LAYOUT_ARRAYS = ForwardBatch._fields[1:]
-
-
-@dataclass(frozen=True, eq=False)
-class _Buffer:
-    number: int
-    width: int
-    is_selected: bool
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Stands for a float32 tensor of [tokens, width] while a pass is recorded."""
-
-    buffer: _Buffer
-    column: int
-    width: int
-
-    def split(self, *widths: int) -> list["Rows"]:
-        assert sum(widths) == self.width
-        columns = itertools.accumulate(widths, initial=self.column)
-        return [replace(self, column=c, width=w) for c, w in zip(columns, widths, strict=False)]
-
-
-class Norm(NamedTuple):
-    """Of each len(gains) numbers in a row: a layer norm if it has shifts, or else an RMS norm."""
-
-    gains: Tensor
-    shifts: Tensor | None
-    epsilon: float
 
 
 class Program:
-    """The kernels check nothing, so each step's shapes are asserted here."""
+    """`kv_shapes` are those of the cache, if that has more layers than the graph."""
 
     may_use_vnni = True  # the results are the same without
 
-    def __init__(self, earlier_layers: Sequence[KVShape] = ()) -> None:
-        self.shapes = list(earlier_layers)  # of the cache: `attend` adds a layer
-        self._kernels = abi.kernels()
-        self._steps: list[abi.Step] = []
-        self._kept: list[object] = []  # what the steps point to
-        self._widths: list[int] = []  # of each buffer
-        self._free: dict[tuple[bool, int], list[int]] = defaultdict(list)
-        self._given: list[Rows] = []
+    def __init__(self, graph: g.Graph, packer: Packer, kv_shapes: Sequence[KVShape] = ()) -> None:
+        self._kernels, self._kept = abi.kernels(), packer.kept
+        self._kv_shapes = kv_shapes or graph.kv_shapes
+        self._selected: set[g.Op] = set()  # these have rows only for the tokens that get logits
+        for op in graph.ops:
+            if isinstance(op, g.Select) or self._selected.intersection(op.inputs):
+                self._selected.add(op)
+        self._views, widths = _assign_buffers(graph, self._selected)
+        steps = [self._step(op, packer) for op in graph.ops if type(op) not in (g.Input, g.Columns)]
+        self._steps = (abi.Step * len(steps))(*steps)
 
-    def given(self, width: int) -> Rows:
-        """The next of the tensors that `run` takes. These come before any step."""
-        assert not self._steps
-        self._given.append(self._new(width))
-        return self._given[-1]
-
-    def embed(self, table: Matrix, by_position: bool = False, add_to: Rows | None = None) -> Rows:
-        out = add_to or self._new(table.inputs)
-        assert out.width == table.inputs
-        self._add(Kind.EMBED, out, matrix=table, by_position=by_position, adds=bool(add_to))
-        return out
-
-    def wanted(self, x: Rows) -> Rows:
-        """The rows of the tokens that get logits."""
-        assert not x.buffer.is_selected
-        return self._add(Kind.SELECT, self._new(x.width, is_selected=True), source=x)
-
-    def norm(self, x: Rows, norm: Norm) -> Rows:
-        gains, shifts, epsilon = norm
-        assert x.width % len(gains) == 0 and (shifts is None or shifts.shape == gains.shape)
-        fields = {"factors": gains, "shifts": shifts, "size": len(gains), "epsilon": epsilon}
-        return self._add(Kind.NORM, self._new(x.width, x.buffer.is_selected), source=x, **fields)
-
-    def angles(self, frequencies: Tensor, scale: float) -> Rows:
-        """What `rotate` needs to know of each token's position."""
-        out = self._new(2 * len(frequencies))
-        return self._add(Kind.ANGLES, out, factors=frequencies, scale=scale)
-
-    def rotate(self, heads: Rows, angles: Rows) -> Rows:
-        """In place."""
-        assert heads.width % angles.width == 0
-        return self._add(Kind.ROTATE, heads, source=angles)
-
-    def linear(
-        self, x: Rows, matrix: Matrix, gelu: bool = False, add_to: Rows | None = None
-    ) -> Rows:
-        """A gated matrix gives silu(gate) * value."""
-        out = add_to or self._new(matrix.outputs, x.buffer.is_selected)
-        assert (x.width, out.width) == (matrix.inputs, matrix.outputs)
-        assert x.buffer.is_selected == out.buffer.is_selected
-        activation = Activation.SILU_GATE if matrix.is_gated else Activation(gelu)
-        fields = {"matrix": matrix, "activation": activation, "adds": bool(add_to)}
-        return self._add(Kind.LINEAR, out, source=x, **fields)
-
-    def attend(
-        self, query: Rows, key: Rows, value: Rows, heads: int, params: AttentionParams
-    ) -> Rows:
-        """Caches the keys and values, which have this many heads, as the next layer's."""
-        shape = KVShape(heads, key.width // heads, value.width // heads)
-        assert key.width % heads == value.width % heads == 0
-        if query.width % key.width:
-            raise InputError(f"its attention heads do not share its {heads} key heads evenly")
-        self.shapes.append(shape)
-        return self._add(
-            Kind.ATTEND,
-            self._new(query.width // key.width * value.width),
-            source=query,
-            keys=key,
-            values=value,
-            size=shape.key_size,
-            cache_offset=layer_offsets(self.shapes)[-2],
-            scale=params.scale,
-            window=min(params.window or 0, 2**62),
-            softcap=params.softcap or 0,
-        )
-
-    def finish(self, result: Rows) -> "Program":
-        """`result` is what `run` returns."""
-        self._result = result
-        self._array = (abi.Step * len(self._steps))(*self._steps)
-        apart = {each.buffer.number for each in (*self._given, result)}
-        inner = (0 if n in apart else width + -width % 16 for n, width in enumerate(self._widths))
-        *self._starts, self._inner_width = itertools.accumulate(inner, initial=0)
-        return self
+        # Inputs and outputs are tensors of their own, and all other buffers share one.
+        self._inputs = [self._views[op] for op in graph.inputs]
+        self._outputs = [(self._views[op], op in self._selected) for op in graph.outputs]
+        assert all(view.width == view.stride for view, _ in self._outputs)
+        apart = {self._views[op].buffer for op in (*graph.inputs, *graph.outputs)}
+        shared = (0 if n in apart else width + -width % 16 for n, width in enumerate(widths))
+        *self._starts, self._shared_width = itertools.accumulate(shared, initial=0)
 
     def run(
-        self, *given: Tensor, batch: ForwardBatch | None = None, cache: Cache | None = None
-    ) -> Tensor:
-        """Steps that look at tokens need the layout, and `attend` needs the cache too."""
-        tokens = len(given[0] if batch is None else batch.token_ids)
+        self, batch: ForwardBatch | None, cache: Tensor | None, *inputs: Tensor
+    ) -> list[Tensor]:
+        """`cache` has a row for each block. A graph may need neither it nor the batch."""
+        tokens = len(inputs[0] if batch is None else batch.token_ids)
         call = abi.Pass(tokens, may_use_vnni=self.may_use_vnni)
         if batch is not None:
-            call.logit_count, call.chunks = len(batch.logit_indices), len(batch.block_table_starts)
-            for name in _LAYOUT_ARRAYS:
+            call.logit_count, call.chunks = len(batch.logit_indices), len(batch.chunks)
+            for name in ForwardBatch._fields[1:]:
                 setattr(call, name, getattr(batch, name).data_ptr())
-        if self.shapes:
-            assert cache is not None and cache.shapes[: len(self.shapes)] == self.shapes
-            call.cache, call.block_stride = cache.numbers.data_ptr(), cache.stride
+        if cache is not None:
+            call.cache, call.block_stride = cache.data_ptr(), cache.stride(0)
 
-        last = self._result
-        count = call.logit_count if last.buffer.is_selected else tokens
-        result = torch.empty(count, last.width, dtype=torch.float32)
-        inner = torch.empty(tokens, self._inner_width, dtype=torch.float32)
-        base = inner.data_ptr()
+        shared = torch.empty(tokens, self._shared_width, dtype=torch.float32)
+        base = shared.data_ptr()
         buffers = array("Q", [base + 4 * tokens * start for start in self._starts])
-        given = tuple(each.contiguous() for each in given)
-        for rows, tensor in zip(self._given, given, strict=True):
-            assert tensor.dtype == torch.float32 and tensor.numel() == tokens * rows.width
-            buffers[rows.buffer.number] = tensor.data_ptr()
-        buffers[last.buffer.number] = result.data_ptr()
+        inputs, outputs = tuple(each.contiguous() for each in inputs), []
+        for view, tensor in zip(self._inputs, inputs, strict=True):
+            assert tensor.dtype == torch.float32 and tensor.numel() == tokens * view.width
+            buffers[view.buffer] = tensor.data_ptr()
+        for view, is_selected in self._outputs:
+            rows = call.logit_count if is_selected else tokens
+            outputs.append(shared.new_empty(rows, view.width))
+            buffers[view.buffer] = outputs[-1].data_ptr()
         call.buffers = buffers.buffer_info()[0]
 
-        steps, threads = self._array, start_kernel_threads()
+        steps, threads = self._steps, start_kernel_threads()
         if not self._kernels.tokenrace_run(steps, len(steps), byref(call), threads):
             raise MemoryError("the CPU kernels could not allocate their scratch memory")
-        return result
+        return outputs
 
-    def _new(self, width: int, is_selected: bool = False) -> Rows:
-        """Once nothing refers to a buffer, no later step can read it, so it is used again."""
-        free = self._free[is_selected, width]
-        if not free:
-            free.append(len(self._widths))
-            self._widths.append(width)
-        buffer = _Buffer(free.pop(), width, is_selected)
-        weakref.finalize(buffer, free.append, buffer.number)
-        return Rows(buffer, 0, width)
+    def _step(self, op: g.Op, packer: Packer) -> abi.Step:
+        """The kernels check nothing, so shapes are asserted here."""
+        views = self._views
+        step = abi.Step(is_selected=op in self._selected, out=views[op])
+        assert len({each in self._selected for each in op.inputs}) <= 1
+        match op:
+            case g.Embedding():
+                step.kind, step.by_position = abi.Kind.EMBED, op.by_position
+                step.matrix, step.adds = packer.matrix(op), bool(op.residual)
+            case g.Norm():
+                assert op.width % op.size == 0
+                step.kind, step.source, step.size = abi.Kind.NORM, views[op.x], op.size
+                step.factors, step.shifts, *_ = *packer.norm(op), None
+                step.epsilon = op.epsilon
+            case g.Linear():
+                step.kind, step.source = abi.Kind.LINEAR, views[op.x]
+                step.matrix, step.adds = packer.matrix(op), bool(op.residual)
+                step.activation = abi.ACTIVATIONS.index(op.activation)
+            case g.Angles():
+                step.kind, step.scale = abi.Kind.ANGLES, op.scale
+                step.factors = packer.floats(torch.tensor(op.frequencies, dtype=torch.float32))
+            case g.Rotary():
+                step.kind, step.source = abi.Kind.ROTATE, views[op.angles]
+            case g.Attention():
+                assert op.state == self._kv_shapes[op.layer] and op not in self._selected
+                step.kind, step.source = abi.Kind.ATTEND, views[op.query]
+                step.keys, step.values = views[op.key], views[op.value]
+                step.cache_offset = floats_in_block(self._kv_shapes[: op.layer])
+                step.scale, step.softcap = op.params.scale, op.params.softcap or 0
+                step.size, step.window = op.state.key_size, min(op.params.window or 0, 2**62)
+            case g.Select():
+                assert op.x not in self._selected
+                step.kind, step.source = abi.Kind.SELECT, views[op.x]
+            case _:
+                raise NotImplementedError(f"the CPU kernels have no {type(op).__name__}")
+        return step
 
-    def _add(self, kind: int, out: Rows, **fields: Any) -> Rows:
-        step = abi.Step(kind, out.buffer.is_selected)
-        for name, value in (fields | {"out": out}).items():
-            if isinstance(value, Rows):
-                value = abi.View(value.buffer.number, value.column, value.width, value.buffer.width)
-            elif isinstance(value, Matrix):
-                self._kept.append(value)
-                value = value.abi
-            elif isinstance(value, Tensor):
-                self._kept.append(copy := value.to(torch.float32, copy=True).contiguous())
-                value = copy.data_ptr()
-            setattr(step, name, value)
-        self._steps.append(step)
-        return out
+
+def floats_in_block(shapes: Sequence[KVShape]) -> int:
+    return BLOCK_SIZE * sum(each.numbers_per_token for each in shapes)
+
+
+def _assign_buffers(graph: g.Graph, selected: set[g.Op]) -> tuple[dict[g.Op, abi.View], list[int]]:
+    """Where each result lies, and each buffer's width. One that nothing will read is used again."""
+    views: dict[g.Op, abi.View] = {}
+    widths: list[int] = []
+    free: dict[tuple[bool, int], list[int]] = defaultdict(list)
+    holders: dict[int, set[g.Op]] = defaultdict(set)
+    for op in graph.ops:
+        if isinstance(op, g.Columns):
+            whole = views[op.x]
+            views[op] = abi.View(whole.buffer, whole.column + op.start, op.width, whole.stride)
+        elif overwritten := op.x if isinstance(op, g.Rotary) else getattr(op, "residual", None):
+            assert overwritten in graph.dead_after[op] and overwritten.width == op.width
+            views[op] = views[overwritten]
+        elif unused := free[op in selected, op.width]:
+            views[op] = abi.View(unused.pop(), 0, op.width, op.width)
+        else:
+            views[op] = abi.View(len(widths), 0, op.width, op.width)
+            widths.append(op.width)
+        holders[views[op].buffer].add(op)
+        for each in graph.dead_after[op]:
+            holders[buffer := views[each].buffer].remove(each)
+            if not holders[buffer]:
+                free[each in selected, widths[buffer]].append(buffer)
+    return views, widths

@@ -1,4 +1,4 @@
-"""Paged attention in Triton, which comes with torch's GPU builds. gpu_attention.py launches it.
+"""Paged attention in Triton, which comes with torch's GPU builds. attention.py launches it.
 
 A cache is [slots, heads, size]. Sizes in capitals are constants of one compiled kernel.
 """
@@ -69,7 +69,7 @@ def attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    """Programs for each feed and key head, which share out its queries in tiles of QUERIES.
+    """Programs for each chunk and key head, which share out its queries in tiles of QUERIES.
 
     The GROUP heads that share a key head lie in one tile, so a key is read once for all of them.
     """

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,14 +9,14 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from engine.errors import InputError
-from engine.modeling.attention import Attention, AttentionParams
 from engine.modeling.forward_batch import ForwardBatch
+from engine.modeling.kv_cache import AttentionParams, KVCache
 
-Model = Any  # a Transformers model with a language head
+Module = Any  # a Transformers model with a language head
 AttentionFunction = Callable[..., Tensor]  # with the signature that Transformers calls
 
 
-def use_our_attention(model: Model) -> None:
+def use_our_attention(model: Module) -> None:
     AttentionInterface.register("tokenrace", _dispatch)
     model.set_attn_implementation("tokenrace")
 
@@ -31,7 +30,7 @@ def _dispatch(
 
 
 @torch.inference_mode()
-def flat_forward(model: Model, batch: ForwardBatch, attention: AttentionFunction) -> Tensor:
+def flat_forward(model: Module, batch: ForwardBatch, attention: AttentionFunction) -> Tensor:
     output = model(
         input_ids=batch.token_ids[None],
         position_ids=batch.positions[None],
@@ -43,28 +42,24 @@ def flat_forward(model: Model, batch: ForwardBatch, attention: AttentionFunction
     return logits
 
 
-@dataclass(frozen=True)
-class TransformersNetwork:
-    model: Model
+def forward(model: Module, batch: ForwardBatch, cache: KVCache) -> Tensor:
+    layers = itertools.count()  # in the order in which they call
 
-    def __call__(self, batch: ForwardBatch, attention: Attention) -> Tensor:
-        layers = itertools.count()  # in the order in which they call
+    def attend(
+        module: torch.nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: None,
+        scaling: float | None = None,
+        sliding_window: int | None = None,
+        softcap: float | None = None,
+        **harmless: Any,  # the probe refuses a model that passes anything else that matters
+    ) -> Tensor:
+        """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]."""
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        qkv = [each[0].transpose(0, 1) for each in (query, key, value)]
+        params = AttentionParams(scale, sliding_window, softcap)
+        return cache.attend(next(layers), batch, qkv, params)[None]
 
-        def attend(
-            module: torch.nn.Module,
-            query: Tensor,
-            key: Tensor,
-            value: Tensor,
-            attention_mask: None,
-            scaling: float | None = None,
-            sliding_window: int | None = None,
-            softcap: float | None = None,
-            **harmless: Any,  # the probe refuses a model that passes anything else that matters
-        ) -> Tensor:
-            """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]."""
-            scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-            query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-            params = AttentionParams(scale, sliding_window, softcap)
-            return attention(next(layers), batch, query, key, value, params)[None]
-
-        return flat_forward(self.model, batch, attend)
+    return flat_forward(model, batch, attend)

@@ -7,53 +7,58 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from engine.errors import InputError
-from engine.modeling.backends.cpu.matrix import Matrix, by_output
+from engine.modeling import graph as g
+from engine.modeling.backends.cpu.matrix import Packer
 from engine.modeling.backends.cpu.program import Program
-from engine.modeling.backends.transformers.forward import Model
+from engine.modeling.backends.transformers.forward import Module
+from engine.modeling.weights import Weight
 from engine.system.pages import Arena, return_freed_pages
 
 
 class PackedLinear(torch.nn.Module):
-    def __init__(self, original: Model, quantize: bool, arena: Arena) -> None:
+    def __init__(self, original: Module, quantization: torch.dtype | None, arena: Arena) -> None:
         super().__init__()
-        weight = by_output(original, original.weight)
-        outputs, inputs = weight.shape
-        matrix = Matrix(outputs, inputs, torch.int8 if quantize else _narrowest(weight), arena)
-        matrix.fill(0, weight, original.bias)
-        program = Program()
-        self._program = program.finish(program.linear(program.given(inputs), matrix))
+        weight = original.weight.T if isinstance(original, Conv1D) else original.weight
+        weights = {".weight": Weight(weight.shape, narrowest(weight), weight.__getitem__)}
+        if original.bias is not None:
+            weights[".bias"] = Weight.of(original.bias)
+        x = g.Input(weight.shape[1])
+        graph = g.Graph([g.Linear(x, {"": len(weight)}, original.bias is not None)], [x])
+        self._program = Program(graph, Packer(weights, quantization, arena))
         # Models ask a weight for its type or its device. One that reads it gets NaN, and is caught.
         self.weight = weight.new_tensor(torch.nan).expand_as(original.weight)
         self.bias = original.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        result = self._program.run(x.reshape(-1, x.shape[-1]))
+        (result,) = self._program.run(None, None, x.reshape(-1, x.shape[-1]))
         return result.view(*x.shape[:-1], result.shape[1])
 
 
 @torch.no_grad()
-def pack_linear_layers(model: Model, quantize: bool, trial: Callable[[], Tensor]) -> int:
-    """Replaces the layers that `trial` calls, and returns the bytes that they now take."""
+def pack_linear_layers(
+    model: Module, quantization: torch.dtype | None, run: Callable[[], Tensor]
+) -> int:
+    """Replaces the layers that `run` calls, and returns the bytes that they now take."""
     names = {m: name for name, m in model.named_modules() if type(m) in (torch.nn.Linear, Conv1D)}
     called: set[str] = set()
     hooks = [m.register_forward_pre_hook(lambda m, _: called.add(names[m])) for m in names]
-    before = trial()
+    before = run()
     for hook in hooks:
         hook.remove()
     names.clear()  # so that each original is freed in turn
 
     arena = Arena()
     for name in sorted(called):
-        model.set_submodule(name, PackedLinear(model.get_submodule(name), quantize, arena))
+        model.set_submodule(name, PackedLinear(model.get_submodule(name), quantization, arena))
         return_freed_pages()
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone()  # one view of the file would keep all of it resident
-    if (before.isfinite() & trial().isnan()).any():
+    if (before.isfinite() & run().isnan()).any():
         raise InputError("it both calls a linear layer and reads its weights")
     return arena.used
 
 
-def _narrowest(weight: Tensor) -> torch.dtype:
+def narrowest(weight: Tensor) -> torch.dtype:
     """Transformers has widened the weights. The kernels widen as they go, and so read less."""
     for dtype in (torch.bfloat16, torch.float16):
         if all(torch.equal(rows.to(dtype).float(), rows) for rows in weight.split(256)):

@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.modeling.attention import KVShape, ReferenceAttention
 from engine.modeling.backends.transformers.forward import (
-    Model,
-    TransformersNetwork,
+    Module,
     flat_forward,
+    forward,
     use_our_attention,
 )
 from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
-from engine.modeling.model_runner import ModelRunner
+from engine.modeling.kv_cache import KVShape, TorchKVCache
 
 _APPLIED = {"scaling", "sliding_window", "softcap"}
 _HARMLESS = {
@@ -66,7 +65,7 @@ class _Recorder:
         self.windows.append(keywords.get("sliding_window"))
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
-    def run(self, model: Model) -> None:
+    def run(self, model: Module) -> None:
         use_our_attention(model)
         flat_forward(
             model, ForwardBatch.of([SequenceChunk([0], 0, [0], drawn=1)], 1, model.device), self
@@ -79,7 +78,7 @@ class _Recorder:
             )
 
 
-def rehearse(skeleton: Model, context: int) -> list[KVShape]:
+def check_skeleton(skeleton: Module, context: int) -> list[KVShape]:
     """The checks that need no weights. Returns an estimate of the cache's shapes, or nothing."""
     config = skeleton.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
@@ -98,7 +97,7 @@ def rehearse(skeleton: Model, context: int) -> list[KVShape]:
     return recorder.shapes
 
 
-def probe(model: Model, vocab_size: int, context: int) -> list[KVShape]:
+def probe(model: Module, vocab_size: int, context: int) -> list[KVShape]:
     """Moves a model from its own attention to ours, and returns the cache's shapes."""
     token_ids = _probe_ids(model, vocab_size, min(_PROBE_TOKENS, context))
     with torch.inference_mode():
@@ -107,34 +106,24 @@ def probe(model: Model, vocab_size: int, context: int) -> list[KVShape]:
     recorder = _Recorder()
     recorder.run(model)
     _check_windows(model.config.get_text_config(), recorder.windows, context)
-
-    # The second chunk comes after another sequence, which shows a layer that mixes neighbours.
-    runner = _reference_runner(model, recorder.shapes, vocab_size, blocks=2)
-    half = len(token_ids) // 2
-    first = runner.forward([SequenceChunk(token_ids[: half or 1], 0, [0], drawn=half)])
-    other = SequenceChunk(token_ids[::-1], 0, [1])
-    second = runner.forward(
-        [other, SequenceChunk(token_ids[half:], half, [0], len(token_ids) - half)]
-    )
-    _check_logits(torch.cat([first, second]), own.logits[0, :, :vocab_size], model.dtype)
+    ours = probe_logits(model, recorder.shapes, vocab_size, context)
+    _check_logits(ours, own.logits[0, :, :vocab_size], model.dtype)
     return recorder.shapes
 
 
-def trial(model: Model, shapes: list[KVShape], vocab_size: int, context: int) -> Tensor:
-    """Some logits of a model that has passed the probe."""
+@torch.inference_mode()
+def probe_logits(model: Module, shapes: list[KVShape], vocab_size: int, context: int) -> Tensor:
+    """In two chunks. The second follows another sequence, which shows a layer that mixes them."""
     token_ids = _probe_ids(model, vocab_size, min(_PROBE_TOKENS, context))
-    runner = _reference_runner(model, shapes, vocab_size, blocks=1)
-    return runner.forward([SequenceChunk(token_ids, 0, [0], drawn=len(token_ids))])
+    cache, half = TorchKVCache(shapes, 2, model.dtype, model.device), len(token_ids) // 2
+    first = [SequenceChunk(token_ids[: half or 1], 0, [0], half)]
+    rest = SequenceChunk(token_ids[half:], half, [0], len(token_ids) - half)
+    passes = first, [SequenceChunk(token_ids[::-1], 0, [1]), rest]
+    batches = (ForwardBatch.of(chunks, vocab_size, model.device) for chunks in passes)
+    return torch.cat([forward(model, batch, cache) for batch in batches])[:, :vocab_size]
 
 
-def _reference_runner(
-    model: Model, shapes: list[KVShape], vocab_size: int, blocks: int
-) -> ModelRunner:
-    attention = ReferenceAttention(shapes, blocks, model.dtype, model.device)
-    return ModelRunner(TransformersNetwork(model), attention, vocab_size, model.device)
-
-
-def _probe_ids(model: Model, vocab_size: int, count: int) -> list[int]:
+def _probe_ids(model: Module, vocab_size: int, count: int) -> list[int]:
     """Ids spread over the vocabulary. One with a broken embedding would hide any difference."""
     spread = [(place * 7919 + 3) % vocab_size for place in range(2 * count)]
     sound = model.get_input_embeddings().weight[spread].isfinite().all(1).tolist()

@@ -1,4 +1,8 @@
-"""Attention over a paged cache: what every form of it does, and the reference in plain torch."""
+"""The paged KV cache, and attention over it in plain torch, which specifies every other form.
+
+A block holds the keys and values of BLOCK_SIZE tokens, and a slot those of one.
+scheduling/block_manager.py decides which sequence has which blocks.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -6,14 +10,15 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from engine.modeling.forward_batch import ForwardBatch
-from engine.scheduling.block_manager import BLOCK_SIZE
+from engine.modeling.forward_batch import BLOCK_SIZE, ForwardBatch
 
 QUERIES_AT_ONCE = 128  # bounds the scores held for a long prompt
 
 
 class KVShape(NamedTuple):
-    heads: int  # of keys and values
+    """What one layer stores for each token."""
+
+    heads: int
     key_size: int
     value_size: int
 
@@ -23,33 +28,25 @@ class KVShape(NamedTuple):
 
 
 class AttentionParams(NamedTuple):
-    """How a layer scores a key."""
-
     scale: float
     window: int | None = None  # a query sees this many keys at most, its own included
     softcap: float | None = None
 
 
-class Attention(Protocol):
-    """Owns a model's cache. It starts uninitialised, so no result may depend on an unwritten slot.
+class KVCache(Protocol):
+    """It starts uninitialised, so no result may depend on an unwritten slot.
 
     A NaN in a token's key or value spoils only the queries that may see that token.
     """
 
-    def __call__(
-        self,
-        layer: int,
-        batch: ForwardBatch,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        params: AttentionParams,
+    def attend(
+        self, layer: int, batch: ForwardBatch, qkv: Sequence[Tensor], params: AttentionParams
     ) -> Tensor:
-        """Stores the keys and values, and attends. All four tensors are [tokens, heads, size]."""
+        """Stores the keys and values, and attends. Each tensor is [tokens, heads, size]."""
 
 
-class SlotCache:
-    """Keys and values for each layer, as [slots, heads, size]."""
+class TorchKVCache:
+    """Each layer's keys and values as [slots, heads, size]. It attends a sequence at a time."""
 
     def __init__(
         self, shapes: Sequence[KVShape], blocks: int, dtype: torch.dtype, device: torch.device
@@ -60,29 +57,20 @@ class SlotCache:
         self.keys = [allocate(shape.heads, shape.key_size) for shape in shapes]
         self.values = [allocate(shape.heads, shape.value_size) for shape in shapes]
 
-
-class ReferenceAttention(SlotCache):
-    """One sequence at a time, on any device."""
-
-    def __call__(
-        self,
-        layer: int,
-        batch: ForwardBatch,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        params: AttentionParams,
+    def attend(
+        self, layer: int, batch: ForwardBatch, qkv: Sequence[Tensor], params: AttentionParams
     ) -> Tensor:
         keys, values = self.keys[layer], self.values[layer]
+        query, key, value = (each.to(keys.dtype) for each in qkv)
         # A hidden key's score is overwritten, but a hidden value is multiplied by 0, which keeps a
         # NaN. So a bad value's NaN moves to its key, and spoils only the queries that may see it.
-        keys[batch.slot_mapping] = (key + (value * 0).sum(-1, keepdim=True)).to(keys.dtype)
-        values[batch.slot_mapping] = value.nan_to_num(0, 0, 0).to(values.dtype)
+        keys[batch.slot_mapping] = key + (value * 0).sum(-1, keepdim=True)
+        values[batch.slot_mapping] = value.nan_to_num(0, 0, 0)
 
-        queries = (query * params.scale).to(keys.dtype)
+        queries = query * params.scale
         results = [
-            _attend(queries[rows], keys[slot_mapping], values[slot_mapping], hidden, params.softcap)
-            for rows, slot_mapping, hidden in _tiles(batch, params.window)
+            _attend(queries[rows], keys[slots], values[slots], hidden, params.softcap)
+            for rows, slots, hidden in _tiles(batch, params.window)
         ]
         return torch.cat(results)
 

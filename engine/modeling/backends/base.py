@@ -1,0 +1,45 @@
+"""What the engine asks of a backend."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from engine.modeling.forward_batch import ForwardBatch
+from engine.modeling.hub import ModelFiles
+from engine.modeling.kv_cache import KVCache, KVShape
+from engine.modeling.weights import Conflicts, narrowed
+
+# The logits of the batch's `logit_indices`, as wide as the model's head.
+Model = Callable[[ForwardBatch, KVCache], Tensor]
+
+
+class LoadConfig(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype | None = None  # None is auto
+    quantization: torch.dtype | None = None
+    backend: str = "auto"
+
+    def dtype_for(self, stated: torch.dtype | None) -> torch.dtype:
+        """What `dtype` comes to, for a checkpoint that states this one."""
+        return self.dtype or narrowed(None if self.device.type == "cpu" else stated, torch.float32)
+
+    def arithmetic(self, stated: torch.dtype | None) -> torch.dtype:
+        """On a CPU, `dtype` only narrows the weights."""
+        return torch.float32 if self.device.type == "cpu" else self.dtype_for(stated)
+
+
+class Backend(Protocol):
+    """One model on one backend. It is made from the config alone, so that what cannot run is
+    refused before any weights are fetched. Until `load`, its sizes are estimates."""
+
+    name: str
+    vocab_size: int
+    kv_shapes: list[KVShape]
+    weight_bytes: int
+    multiplies_in_torch: bool  # so torch needs its threads
+
+    def load(self, files: ModelFiles) -> tuple[Model, Conflicts]: ...
+
+    def kv_cache(self, blocks: int) -> KVCache: ...

@@ -1,0 +1,42 @@
+"""Which backend runs a model. Nothing outside this folder asks."""
+
+from typing import Any
+
+from engine.errors import InputError, warn
+from engine.modeling.architectures import graph_of
+from engine.modeling.backends.base import Backend, LoadConfig
+from engine.modeling.backends.cpu.abi import why_unusable
+from engine.modeling.backends.cpu.backend import CpuBackend
+from engine.modeling.backends.reference import ReferenceBackend
+from engine.system.native import UnavailableError
+
+
+def why_no_int8(load: LoadConfig) -> InputError | None:
+    if load.backend == "reference":
+        return InputError("int8 needs the native kernels, and model_backend is reference")
+    return why_unusable(load.device)
+
+
+def check_backend(load: LoadConfig, label: str) -> None:
+    """What can be said before the config is read."""
+    if load.quantization and (cause := why_no_int8(load)):
+        raise InputError(f"cannot quantize {label}: {cause}")
+    cause = why_unusable(load.device)
+    if cause and load.backend == "cpu":
+        raise InputError(f"model_backend is cpu, but {cause}")
+    if isinstance(cause, UnavailableError) and load.backend != "reference":
+        warn(f"{label} runs on torch's slower kernels: {cause}")
+
+
+def choose_backend(config: Any, load: LoadConfig, context: int) -> Backend:
+    graph = None if load.backend == "transformers" else graph_of(config)
+    if graph and (load.backend == "reference" or why_unusable(load.device)):
+        return ReferenceBackend(graph, load, config.dtype)
+    if graph:
+        return CpuBackend(graph, load, config.dtype)
+    if load.backend not in ("auto", "transformers"):
+        raise InputError(f"model_backend is {load.backend}, but no definition covers its config")
+    # Here, since Transformers' modelling code takes seconds to import.
+    from engine.modeling.backends.transformers.backend import TransformersBackend
+
+    return TransformersBackend(config, load, context)

@@ -1,0 +1,42 @@
+"""The `cpu` backend: a forward pass is one call of the kernels, and is batch-invariant."""
+
+import torch
+from torch import Tensor
+
+from engine.modeling.backends.base import LoadConfig, Model
+from engine.modeling.backends.cpu.kv_cache import CpuKVCache
+from engine.modeling.backends.cpu.matrix import INT8_BYTES, Packer
+from engine.modeling.backends.cpu.program import Program
+from engine.modeling.forward_batch import ForwardBatch
+from engine.modeling.graph import Graph
+from engine.modeling.hub import ModelFiles
+from engine.modeling.kv_cache import KVCache
+from engine.modeling.weights import Conflicts, narrowed, open_weights
+from engine.system.pages import Arena
+
+
+class CpuBackend:
+    name = "cpu"
+    multiplies_in_torch = False
+
+    def __init__(self, graph: Graph, load: LoadConfig, stated: torch.dtype | None) -> None:
+        self._graph, self._dtype = graph, load.dtype_for(stated)
+        self._quantization = load.quantization
+        self.vocab_size, self.kv_shapes = graph.outputs[0].width, graph.kv_shapes
+        size = INT8_BYTES if load.quantization else narrowed(stated, self._dtype).itemsize
+        self.weight_bytes = int(graph.parameters * size)
+
+    def load(self, files: ModelFiles) -> tuple[Model, Conflicts]:
+        weights, conflicts = open_weights(files.fetch_weights(), self._graph, self._dtype)
+        arena = Arena()
+        program = Program(self._graph, Packer(weights, self._quantization, arena))
+        self.weight_bytes = arena.used
+
+        def forward(batch: ForwardBatch, cache: KVCache) -> Tensor:
+            assert isinstance(cache, CpuKVCache)
+            return program.run(batch, cache.blocks)[0]
+
+        return forward, conflicts
+
+    def kv_cache(self, blocks: int) -> KVCache:
+        return CpuKVCache(self.kv_shapes, blocks)

@@ -1,0 +1,79 @@
+"""The `transformers` backend: its modules with our attention, and on a CPU our linear layers."""
+
+import copy
+import operator
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
+
+from engine.errors import InputError
+from engine.modeling.backends.base import LoadConfig, Model
+from engine.modeling.backends.cpu.abi import why_unusable
+from engine.modeling.backends.cpu.kv_cache import CpuKVCache
+from engine.modeling.backends.cuda.attention import kv_cache_on
+from engine.modeling.backends.transformers.forward import Module, forward
+from engine.modeling.backends.transformers.packed import narrowest, pack_linear_layers
+from engine.modeling.backends.transformers.probe import check_skeleton, probe, probe_logits
+from engine.modeling.hub import ModelFiles
+from engine.modeling.kv_cache import KVCache
+from engine.modeling.weights import Conflicts, no_such_weight
+
+
+class TransformersBackend:
+    name = "transformers"
+
+    def __init__(self, config: Any, load: LoadConfig, context: int) -> None:
+        if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError("it is not a decoder-only language model")
+        self._load, self._context = load, context
+        self._arithmetic = dtype = load.arithmetic(config.dtype)
+        self._has_kernels = not why_unusable(load.device)
+        # Eager attention is the plainest form of its own, for the probe.
+        self._how = {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": False}
+        with torch.device("meta"):  # the modules, with no memory behind them
+            skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), **self._how).eval()
+        self.kv_shapes = check_skeleton(skeleton, context)
+        self.vocab_size: int = min(map(len, _embedding_and_head(skeleton)))
+        self._is_tied = operator.is_(*_embedding_and_head(skeleton))
+        self.weight_bytes: int = skeleton.num_parameters() * dtype.itemsize  # as it loads
+        has_experts = any(each.dim() > 2 for each in skeleton.parameters())  # stacks of matrices
+        self.multiplies_in_torch = has_experts or not self._has_kernels
+
+    def load(self, files: ModelFiles) -> tuple[Model, Conflicts]:
+        model, conflicts = self._read(files)
+        if (dtype := self._load.dtype) not in (None, self._arithmetic):
+            for weight in model.parameters():
+                if narrowest(torch.atleast_1d(weight)) == torch.float32:
+                    weight.data = weight.data.to(dtype).float()
+        self.kv_shapes = probe(model, self.vocab_size, self._context)
+        if self._has_kernels:
+            run = partial(probe_logits, model, self.kv_shapes, self.vocab_size, self._context)
+            packed_bytes = pack_linear_layers(model, self._load.quantization, run)
+            self.weight_bytes = packed_bytes + sum(each.nbytes for each in model.parameters())
+        return partial(forward, model), conflicts
+
+    def kv_cache(self, blocks: int) -> KVCache:
+        if self._has_kernels:
+            return CpuKVCache(self.kv_shapes, blocks)
+        return kv_cache_on(self.kv_shapes, blocks, self._arithmetic, self._load.device)
+
+    def _read(self, files: ModelFiles) -> tuple[Module, Conflicts]:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            files.folder,
+            generation_config=GenerationConfig(),  # or it would read and judge the model's
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are named below
+            **self._how,
+        )
+        # Transformers fills these with random numbers.
+        if absent := [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]:
+            raise no_such_weight(min(absent))
+        is_untied = self._is_tied and not operator.is_(*_embedding_and_head(model))
+        return model.to(self._load.device), Conflicts([*report["unexpected_keys"]], is_untied)
+
+
+def _embedding_and_head(model: Module) -> tuple[torch.Tensor, torch.Tensor]:
+    return model.get_input_embeddings().weight, model.get_output_embeddings().weight
