@@ -1,5 +1,6 @@
 """What all commands share: how they start, what they print unasked, and how they end."""
 
+import gc
 import re
 import signal
 import sys
@@ -16,7 +17,11 @@ _CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f\ud800-\udfff]")
 def start(main: Callable[[Sequence[str]], int]) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
-    sys.exit(main(sys.argv[1:]))
+    # The imports' objects live to the end, and collections would take a tenth of the start-up.
+    gc.set_threshold(10_000)
+    status = main(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def status_of(command: Callable[..., int], *arguments: object) -> int:
