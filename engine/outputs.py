@@ -45,8 +45,8 @@ class Result:
 class Stats:
     """Counts since loading."""
 
-    sampler_backend: str
-    model_backend: str  # "cpu", "reference" or "transformers": see docs/models.md
+    sampler_backend: str = ""
+    model_backend: str = ""  # "cpu", "reference" or "transformers": see docs/models.md
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0

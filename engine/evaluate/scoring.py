@@ -41,8 +41,6 @@ def perplexity_of(logprob: float, tokens: int) -> float:
 
 
 def _score(result: Result) -> Score:
-    parts = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
-    positions = [position for part in parts for position in part or () if position]
-    entries = [entry for position in positions for entry in position.values()]
+    entries = [entry for each in result.prompt_logprobs or () if each for entry in each.values()]
     total = math.fsum(entry.logprob for entry in entries)
     return Score(total, len(entries), all(entry.rank == 1 for entry in entries), result.error)

@@ -25,7 +25,7 @@ class SequenceChunk:
     token_ids: Sequence[int]
     start: int  # the first token's position; the cache holds all earlier ones
     blocks: Sequence[int]  # the sequence's cache blocks, in order
-    drawn: int = 0  # logits are wanted for this many last tokens
+    sampled: int = 0  # logits are wanted for this many last tokens
     scored: range = range(0)  # and, apart from those, at these positions
     drafted: Tensor | None = None  # ids that follow token_ids, and passed the gate on the device
 
@@ -68,7 +68,7 @@ def _numbers(chunks: Sequence[SequenceChunk], vocab_size: int) -> list["array[in
         ids.extend([*chunk.token_ids, *[0] * (len(own) - len(chunk.token_ids))])
         positions.extend(own)
         slots.extend([blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in own])
-        sampled.extend(range(len(ids) - chunk.drawn, len(ids)))
+        sampled.extend(range(len(ids) - chunk.sampled, len(ids)))
         scored.extend([first + position - own.start for position in chunk.scored])
         offsets.append(len(tables))
         tables.extend(blocks[: blocks_for(own.stop)])

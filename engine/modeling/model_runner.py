@@ -26,7 +26,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def forward(self, chunks: Sequence[SequenceChunk]) -> Tensor:
-        """The logits of all chunks' `drawn` tokens, and then those of their `scored` positions."""
+        """The logits of all chunks' `sampled` tokens, and then of their `scored` positions."""
         batch = ForwardBatch.of(chunks, self.vocab_size, self.device)
         return self.model(batch, self.kv_cache)[:, : self.vocab_size]
 

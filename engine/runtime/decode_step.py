@@ -1,6 +1,7 @@
-"""One step's tensor work. Prefill, decoding and verification are the same call."""
+"""One step's tensor work. Prefill, decode and verification are the same call."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,29 +15,15 @@ from engine.sampling.packing import as_longs
 from engine.sampling.readback import Readback
 from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.scheduler import ScheduledSequence
-from engine.scheduling.sequence import Sequence
 from engine.spec_decode.proposal import Proposal, Proposer
-from engine.spec_decode.verify import rows_to_verify, verified_tokens, within_grammars
+from engine.spec_decode.verify import Verified, rows_to_verify, verify, within_grammars
 from engine.text.detokenizer import Vocabulary
 
 
-@dataclass
-class StepOutput:
-    """What a step made of one sequence. An error comes after all of its tokens."""
-
-    draft: list[int]
-    tokens: list[tuple[int, Logprobs | None]] = field(default_factory=list)
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
-    error: str | None = None
-
-
-class _Pending(NamedTuple):
-    """One sequence's part of a step, before the host has read it."""
-
-    rows: range  # of the sampler's call
-    scored_ids: list[int]
-    prompt_logprobs: PendingLogprobs | None
-    logprobs: PendingLogprobs | None
+class StepOutput(NamedTuple):
+    verified: Verified
+    logprobs: list[Logprobs]  # of each token, if they were asked for
+    prompt_logprobs: list[Logprobs]
 
 
 @dataclass(frozen=True)
@@ -47,94 +34,76 @@ class DecodeStep:
     vocabulary: Vocabulary
     candidate_window: int | None  # None verifies exactly
 
-    def decode(self, batch: list[ScheduledSequence]) -> list[StepOutput]:
-        readback = Readback()
-        sampling = [scheduled for scheduled in batch if scheduled.samples]
-        places = {scheduled.sequence: place for place, scheduled in enumerate(sampling)}
-        self.running.update(list(places), max(scheduled.lookahead for scheduled in batch))
-        proposal = self._propose(sampling, readback)
-        proposal, bitmask = within_grammars(sampling, proposal, self.target.gate.vocab_size)
+    def run(self, batch: list[ScheduledSequence]) -> list[StepOutput]:
+        readback, sampling = Readback(), [each for each in batch if each.samples]
+        places = {each.sequence: place for place, each in enumerate(sampling)}
+        self.running.update(list(places), max(each.lookahead for each in batch))
+        proposal = Proposal([0] * len(sampling), self.target.device)
+        if self.proposer:
+            proposal = self.proposer.propose(sampling, self.running, readback)
+        proposal, bitmask = within_grammars(sampling, proposal, self.target.vocab_size)
 
-        chunks = [
-            _chunk(scheduled, proposal, places.get(scheduled.sequence)) for scheduled in batch
-        ]
+        chunks = [_chunk(each, proposal, places.get(each.sequence)) for each in batch]
         rows = rows_to_verify(self.running, proposal, self.candidate_window)
         logits, sampled = self.target.sample(chunks, rows, bitmask, readback)
-        drawn, scored = logits[: len(rows)], logits[len(rows) :]
-        pending = _queue_logprobs(batch, chunks, drawn, scored, sampled, readback)
+        pending = [*_queue_logprobs(batch, chunks, logits, sampled, readback)]
 
         # All is queued by now, so the first thing read is the step's one wait for the device.
-        drafts = [
-            proposal.read(places[scheduled.sequence]) if scheduled.samples else []
-            for scheduled in batch
-        ]
-        return [self._read(sampled, *each) for each in zip(pending, drafts, strict=True)]
+        outputs = []
+        for scheduled, (first_row, of_output, of_prompt) in zip(batch, pending, strict=True):
+            verified = Verified()
+            if (place := places.get(scheduled.sequence)) is not None:
+                verified = verify(sampled, first_row, proposal.read(place))
+                if self.proposer:
+                    self.proposer.roll_back(scheduled, verified.accepted)
+            outputs.append(self._with_logprobs(verified, of_output, of_prompt))
+        return outputs
 
-    def _propose(self, sampling: list[ScheduledSequence], readback: Readback) -> Proposal:
-        if self.proposer is None:
-            return Proposal([0] * len(sampling), self.target.device)
-        return self.proposer.propose(sampling, self.running, readback)
-
-    def _read(self, sampled: SampledTokens, pending: _Pending, draft: list[int]) -> StepOutput:
-        output = StepOutput(draft)
+    def _with_logprobs(
+        self,
+        verified: Verified,
+        of_output: PendingLogprobs | None,
+        of_prompt: PendingLogprobs | None,
+    ) -> StepOutput:
+        output = StepOutput(verified, [], [])
         try:
-            if pending.prompt_logprobs:
-                for row, token in enumerate(pending.scored_ids):
-                    logprobs = pending.prompt_logprobs.at(row, token, self.vocabulary)
-                    output.prompt_logprobs.append(logprobs)
-            if pending.rows:
-                for row, token in enumerate(verified_tokens(sampled, pending.rows.start, draft)):
-                    own = None
-                    if pending.logprobs:
-                        own = pending.logprobs.at(row, token, self.vocabulary)
-                    output.tokens.append((token, own))
+            if of_prompt:
+                output.prompt_logprobs.extend(of_prompt.read(self.vocabulary))
+            if of_output:
+                output.logprobs.extend(of_output.read(self.vocabulary, verified.tokens))
         except RowError as error:
-            output.error = str(error)
+            verified.error = str(error)
+            verified.keep(len(output.logprobs))
         return output
 
 
 def _chunk(scheduled: ScheduledSequence, proposal: Proposal, place: int | None) -> SequenceChunk:
-    sequence = scheduled.sequence
-    token_ids = sequence.token_ids[sequence.cached : scheduled.end]
-    drawn = 0 if place is None else proposal.lengths[place] + 1
-    drafted = proposal.on_device(place) if place is not None and drawn > 1 else None
+    sequence, end = scheduled.sequence, scheduled.end
+    sampled = 0 if place is None else proposal.lengths[place] + 1
+    drafted = proposal.on_device(place) if place is not None and sampled > 1 else None
+    token_ids, scored = sequence.token_ids[sequence.cached : end], sequence.positions_to_score(end)
     return SequenceChunk(
-        token_ids,
-        sequence.cached,
-        scheduled.blocks,
-        drawn,
-        _scored(sequence, scheduled.end),
-        drafted,
+        token_ids, sequence.cached, scheduled.table.blocks, sampled, scored, drafted
     )
-
-
-def _scored(sequence: Sequence, end: int) -> range:
-    """Position p scores token p + 1. What was scored before a preemption is not scored again."""
-    if sequence.params.prompt_logprobs is None:
-        return range(0)
-    return range(len(sequence.prompt_logprobs) - 1, min(len(sequence.prompt_ids) - 1, end))
 
 
 def _queue_logprobs(
     batch: list[ScheduledSequence],
     chunks: list[SequenceChunk],
-    drawn: Tensor,
-    scored: Tensor,
+    logits: Tensor,
     sampled: SampledTokens,
     readback: Readback,
-) -> list[_Pending]:
-    pending, start = [], 0
-    prompt_logits = scored.split([len(chunk.scored) for chunk in chunks])
-    for scheduled, chunk, logits in zip(batch, chunks, prompt_logits, strict=True):
-        params, end = scheduled.sequence.params, start + chunk.drawn
-        scored_ids = [scheduled.sequence.prompt_ids[position + 1] for position in chunk.scored]
-        of_prompt = of_output = None
-        if scored_ids:
-            chosen = as_longs(scored_ids, logits.device)
-            of_prompt = PendingLogprobs(logits, chosen, params.prompt_logprobs or 0, readback)
-        if chunk.drawn and params.logprobs is not None:
-            chosen = sampled.safe_ids[start:end]
-            of_output = PendingLogprobs(drawn[start:end], chosen, params.logprobs, readback)
-        pending.append(_Pending(range(start, end), scored_ids, of_prompt, of_output))
-        start = end
-    return pending
+) -> Iterator[tuple[int, PendingLogprobs | None, PendingLogprobs | None]]:
+    """For each sequence: its first row of logits, and the logprobs of its output and its prompt."""
+    row, scored_row = 0, len(sampled.safe_ids)
+    for scheduled, chunk in zip(batch, chunks, strict=True):
+        sequence, of_output, of_prompt = scheduled.sequence, None, None
+        if chunk.sampled and (count := sequence.params.logprobs) is not None:
+            own = slice(row, row + chunk.sampled)
+            of_output = PendingLogprobs(logits[own], sampled.safe_ids[own], count, readback)
+        if chunk.scored:
+            ids = as_longs((sequence.prompt_ids[at + 1] for at in chunk.scored), logits.device)
+            own, count = slice(scored_row, scored_row + len(ids)), sequence.params.prompt_logprobs
+            of_prompt = PendingLogprobs(logits[own], ids, count or 0, readback)
+        yield row, of_output, of_prompt
+        row, scored_row = row + chunk.sampled, scored_row + len(chunk.scored)

@@ -19,11 +19,10 @@ from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.block_manager import BlockManager
 from engine.scheduling.sequence import Sequence
 from engine.spec_decode.draft_length import LENGTHS, AutoDraftLength
-from engine.spec_decode.draft_model import DraftModel
+from engine.spec_decode.draft_model import DraftModel, SelfDraft
 from engine.spec_decode.early_stop import EarlyStop
 from engine.spec_decode.ngram import NgramDraft
 from engine.spec_decode.proposal import Proposer
-from engine.spec_decode.self_draft import SelfDraft
 from engine.system.threads import end_torch_threads_at_each_fork
 
 

@@ -1,6 +1,7 @@
 """Logprobs: the log-softmax of raw logits, before masks, penalties and temperature."""
 
 import math
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -33,19 +34,21 @@ class PendingLogprobs:
             tables = list(map(self._table, *parts))
         self._read = readback.add(torch.cat(tables))
 
-    def at(self, row: int, chosen: int, vocabulary: Vocabulary) -> Logprobs:
-        rank, *pairs = self._read(row)
-        if pairs[0] != chosen:  # the gate drew this row again
-            own = self._chosen.new_tensor([chosen])
-            rank, *pairs = self._table(self._logits[row : row + 1], own)[0].tolist()
-        token_ids, values = [int(token) for token in pairs[::2]], pairs[1::2]
-        if math.isnan(values[0]):
-            raise RowError(ERROR_MESSAGES[Status.BAD_LOGITS])
-        ranks = [int(rank), *range(1, len(token_ids))]
-        return {
-            token: Logprob(value, rank, vocabulary.spell(token))
-            for token, value, rank in zip(token_ids, values, ranks, strict=True)
-        }
+    def read(self, vocabulary: Vocabulary, emitted: list[int] | None = None) -> Iterator[Logprobs]:
+        """Those of all rows, or of the tokens that the first rows emitted."""
+        for row in range(len(self._logits if emitted is None else emitted)):
+            rank, *pairs = self._read(row)
+            if emitted and pairs[0] != emitted[row]:  # the gate drew this row again
+                own = self._chosen.new_tensor([emitted[row]])
+                rank, *pairs = self._table(self._logits[row : row + 1], own)[0].tolist()
+            token_ids, values = [int(token) for token in pairs[::2]], pairs[1::2]
+            if math.isnan(values[0]):
+                raise RowError(ERROR_MESSAGES[Status.BAD_LOGITS])
+            ranks = [int(rank), *range(1, len(token_ids))]
+            yield {
+                token: Logprob(value, rank, vocabulary.spell(token))
+                for token, value, rank in zip(token_ids, values, ranks, strict=True)
+            }
 
     def _table(self, logits: Tensor, chosen: Tensor) -> Tensor:
         """The chosen token's rank in the sampler's order, then pairs of an id and its logprob."""

@@ -1,14 +1,15 @@
 """A request is a prompt and its settings. It becomes n sequences, or fails alone."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Self
 
 from engine.errors import InputError
 from engine.options.sampling import SamplingParams
 from engine.options.seeds import random_seed, sample_keys
 from engine.outputs import Logprobs, Output, Result
 from engine.sampling.batch import largest_setting_id
-from engine.sampling.gate import first_illegal
+from engine.sampling.gate import check_ids
 from engine.scheduling.limits import Capacity, Limit
 from engine.scheduling.sequence import Sequence
 from engine.structured.constraint import Constraint
@@ -17,6 +18,8 @@ from engine.text.detokenizer import Detokenizer, Vocabulary
 from engine.text.messages import Conversation
 from engine.text.prompts import PromptEncoder
 from engine.text.turn_end import TurnEnd
+
+_SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0)
 
 
 @dataclass
@@ -35,8 +38,9 @@ class Request:
     _errors: dict[tuple[bool, int], str] = field(default_factory=dict)
     _prompt_logprobs: list[Logprobs | None] | None = None
 
-    def refuse(self, cause: str) -> None:
+    def refuse(self, cause: str) -> Self:
         self.refusal, self.sequences, self.unfinished = cause, iter(()), 0
+        return self
 
     def collect(self, sequence: Sequence) -> None:
         self._outputs[sequence.index] = sequence.output()
@@ -70,22 +74,18 @@ class RequestBuilder:
     def vocab_size(self) -> int:
         return self.capacity.vocab_size
 
-    def build(
-        self, prompt: object, params: SamplingParams, echoes: bool = False, unscored: int = 1
-    ) -> Request:
-        """With `echoes`, each sample's record repeats the prompt. Its first `unscored` tokens get
-        no logprobs."""
+    def build(self, prompt: object, params: SamplingParams, echoes: bool = False) -> Request:
+        """With `echoes`, each sample's record repeats the prompt."""
         request = Request(params, random_seed() if params.seed is None else params.seed)
         max_tokens = params.token_limit(isinstance(prompt, Conversation))
         try:
             request.prompt_ids = ids = self.encoder.encode(prompt)
-            self._check_ids(ids, "the prompt")
+            check_ids(ids, "the prompt", self.vocab_size)
             self.check_settings(params)
             copies = params.n if echoes else 1
             request.limit = self.capacity.limit(params, max_tokens, len(ids), copies)
         except InputError as error:
-            request.refuse(str(error))
-            return request
+            return request.refuse(str(error))
 
         stop_loops = max_tokens is None if params.stop_loops is None else params.stop_loops
         changes = {"stop_loops": stop_loops, **params.taken_from(self.model_defaults)}
@@ -93,41 +93,30 @@ class RequestBuilder:
         if isinstance(prompt, Conversation) and not (params.ignore_eos or params.constraint_name):
             turn_end = self.encoder.chat.turn_end(prompt.options)
         keys, limit = sample_keys(request.seed, ids), request.limit
-        request.sequences = self._sequences(ids, params, changes, keys, limit, turn_end, unscored)
+        request.sequences = self._sequences(ids, params, changes, keys, limit, turn_end)
         request.unfinished = params.n
         return request
 
     def scoring(self, token_ids: Collection[int], scored: int) -> Request:
-        """A request for the logprobs of the last `scored` tokens, with no logits before theirs.
-
-        The last token is drawn as the only one allowed. It is never fed, so it needs no room.
-        """
-        if not scored:
-            return Request(SamplingParams(), seed=0)  # with no sequence, it is done
-        *prompt, last = token_ids
-        params = SamplingParams(
-            temperature=0,
-            allowed_token_ids=[last],
-            max_tokens=1,
-            ignore_eos=True,
-            logprobs=0,
-            prompt_logprobs=0,
-        )
-        own = self.capacity
-        roomier = replace(own, context=own.context + 1, cache_tokens=own.cache_tokens + 1)
-        builder = replace(self, capacity=roomier)
-        return builder.build(prompt, params, unscored=len(token_ids) - scored)
+        """For the logprobs of the last `scored` tokens. The very last takes no room."""
+        request = Request(_SCORING, 0, ids := list(token_ids))
+        if scored:
+            try:
+                check_ids(ids, "the prompt", self.vocab_size)
+                request.limit = self.capacity.limit(_SCORING, 0, len(ids) - 1)
+            except InputError as error:
+                return request.refuse(str(error))
+            sequence = Sequence(ids, _SCORING, {}, Detokenizer(self.vocabulary, [], True))
+            sequence.prompt_logprobs = [None] * (len(ids) - scored)
+            request.sequences, request.unfinished = iter([sequence]), 1
+        return request
 
     def check_settings(self, params: SamplingParams) -> None:
         token, name = largest_setting_id(params)
-        self._check_ids([max(token, 0)], name)
+        check_ids([max(token, 0)], name, self.vocab_size)
         if params.stop and not self.vocabulary.has_text:
             raise InputError("stop needs text, and the model has no tokenizer")
         self.grammars.of(params, self._stop_ids(params))
-
-    def _check_ids(self, token_ids: list[int], source: str) -> None:
-        if (token := first_illegal(token_ids, self.vocab_size)) is not None:
-            raise InputError(f"{source} has token id {token}, outside 0 to {self.vocab_size - 1}")
 
     def _sequences(
         self,
@@ -137,7 +126,6 @@ class RequestBuilder:
         keys: Iterator[int],
         limit: Limit,
         turn_end: TurnEnd | None,
-        unscored: int,
     ) -> Iterator[Sequence]:
         stop_ids = self._stop_ids(params)
         grammar = self.grammars.of(params, stop_ids)
@@ -148,9 +136,7 @@ class RequestBuilder:
             own = params.overridden(shared | {"seed": next(keys), "prompt_logprobs": scored})
             text = Detokenizer(self.vocabulary, before, params.skip_special_tokens)
             constraint = Constraint(grammar) if grammar else None
-            sequence = Sequence(prompt_ids, own, stop_ids, text, constraint, limit, index, turn_end)
-            sequence.prompt_logprobs *= unscored
-            yield sequence
+            yield Sequence(prompt_ids, own, stop_ids, text, constraint, limit, index, turn_end)
 
     def _stop_ids(self, params: SamplingParams) -> dict[int, str | int | None]:
         """Each token that ends the text, to its stop_reason."""

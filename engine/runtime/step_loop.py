@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from engine.outputs import Stats
 from engine.runtime.decode_step import DecodeStep, StepOutput
@@ -32,44 +33,34 @@ class StepLoop:
                 if self.draft_length:
                     batch = self.draft_length.trim(batch)
                 with torch_threads(self.is_torch_serial):
-                    outputs = self.decode_step.decode(batch)
+                    outputs = self.decode_step.run(batch)
                 for scheduled, output in zip(batch, outputs, strict=True):
                     self._record(scheduled, output)
                 if self.draft_length:
-                    self.draft_length.observe(batch)
-                finished = [
-                    scheduled.sequence for scheduled in batch if scheduled.sequence.finish_reason
-                ]
+                    self.draft_length.observe(batch, [each.verified.accepted for each in outputs])
+                finished = [each.sequence for each in batch if each.sequence.finish_reason]
                 for sequence in finished:
                     scheduler.retire(sequence)
                 yield finished
 
     def _record(self, scheduled: ScheduledSequence, output: StepOutput) -> None:
-        sequence = scheduled.sequence
+        sequence, verified = scheduled.sequence, output.verified
         sequence.prompt_logprobs += output.prompt_logprobs
-        for token, logprobs in output.tokens:
+        for count, (token, logprobs) in enumerate(zip_longest(verified.tokens, output.logprobs), 1):
             sequence.append(token, logprobs)
             if sequence.finish_reason:
+                verified.keep(count)
                 break
         else:
-            if output.error:
-                sequence.fail(output.error)
-            elif sequence.room == 0 and scheduled.end == len(sequence.token_ids):
+            if verified.error:
+                sequence.fail(verified.error)
+            elif sequence.room == 0 and scheduled.end == sequence.to_compute:
                 sequence.finish("length")  # it asked for no tokens, and its prompt is scored
 
-        emitted = sequence.token_ids[scheduled.end :] if output.tokens else []
-        accepted = sum(
-            ours == drafted for ours, drafted in zip(emitted, output.draft, strict=False)
-        )
-        # What lies past the accepted tokens is stale in both caches.
-        sequence.cached = scheduled.end + accepted
-        sequence.draft_cached = min(sequence.draft_cached, sequence.cached)
-        if (output.tokens or sequence.finish_reason) and not output.error:
+        sequence.cached = scheduled.end + verified.accepted  # this rolls back the rejected tokens
+        if (verified.tokens or sequence.finish_reason) and not verified.error:
             self.block_manager.publish(sequence)
-
-        # Drafted tokens past the end of the text were neither right nor wrong.
-        drafted = len(output.draft) if accepted < len(emitted) else accepted
         for counter in (sequence, self.stats):
-            counter.drafted_tokens += drafted
-            counter.accepted_tokens += accepted
-        self.stats.generated_tokens += len(emitted)
+            counter.drafted_tokens += verified.drafted
+            counter.accepted_tokens += verified.accepted
+        self.stats.generated_tokens += len(verified.tokens)

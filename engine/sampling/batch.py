@@ -37,6 +37,8 @@ class SamplingBatch:
         output_ids: Histories | None = None,
         end_token_ids: Iterable[int] = (),
         device: str | torch.device = "cpu",
+        *,
+        _history_room: int = GPU_HISTORY_ROOM,
     ) -> None:
         self.params = tuple(params_per_row)
         self.device = torch.empty(0, device=device).device  # resolves "cuda" to "cuda:0"
@@ -63,8 +65,8 @@ class SamplingBatch:
         for ids in kept:
             flat += ids + array("i", [0]) * (self._longest - len(ids))
         self.history = as_tensor(flat, torch.int32, self.device).view(len(self), self._longest)
-        if self.keeps_history and self.device.type == "cuda":
-            self.history = torch.nn.functional.pad(self.history, (0, GPU_HISTORY_ROOM))
+        if self.keeps_history and self.device.type != "cpu":
+            self.history = torch.nn.functional.pad(self.history, (0, _history_room))
 
         self.sequences: Tensor | None = None  # each row's, if not its own: see `select`
         self.drafted: Tensor | None = None  # a token that wins its row if it is a candidate, or -1
@@ -90,6 +92,9 @@ class SamplingBatch:
             if len(ids) != len(self):
                 raise InputError(f"append takes an id for each of {len(self)} rows, not {len(ids)}")
             token_ids = as_tensor(ids, torch.int32, self.device)
+        self.append_legal(token_ids)
+
+    def append_legal(self, token_ids: Tensor) -> None:
         if self.keeps_history:
             self._make_room()
             # A replayed graph cannot make room. The kernel fails a row that has run out of it.
@@ -104,9 +109,9 @@ class SamplingBatch:
         return rows
 
     def part(self, which: slice) -> Self:
-        """Some rows of a selection."""
-        assert self.sequences is not None
-        rows = self.select(self.sequences[which], self.output_lengths[which])
+        own = self.sequences
+        sequences = torch.arange(len(self), device=self.device) if own is None else own
+        rows = self.select(sequences[which], self.output_lengths[which])
         rows.drafted = None if self.drafted is None else self.drafted[which]
         return rows
 

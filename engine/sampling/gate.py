@@ -1,6 +1,6 @@
 """The gate: no id reaches an embedding unless its status is OK and it is inside the vocabulary.
 
-Prompts pass through `first_illegal`, and sampled or drafted tokens through `SampledTokens`.
+Prompts pass through `check_ids`, and sampled or drafted tokens through `SampledTokens`.
 """
 
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.errors import warn
+from engine.errors import InputError, warn
 from engine.outputs import Stats
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.output import Status
@@ -28,6 +28,11 @@ class RowError(Exception):
 
 def first_illegal(token_ids: Iterable[int], vocab_size: int) -> int | None:
     return next((token for token in token_ids if not 0 <= token < vocab_size), None)
+
+
+def check_ids(token_ids: Iterable[int], source: str, vocab_size: int) -> None:
+    if (token := first_illegal(token_ids, vocab_size)) is not None:
+        raise InputError(f"{source} has token id {token}, outside 0 to {vocab_size - 1}")
 
 
 def passes(token_ids: Tensor, status: Tensor, vocab_size: int) -> Tensor:
@@ -62,31 +67,34 @@ class SampledTokens:
     ) -> None:
         self._gate, self._logits, self._rows, self._bitmask = gate, logits, rows, bitmask
         token_ids, status = sample(logits, rows, bitmask=bitmask, backend=gate.backend)
-        passed = passes(token_ids, status, vocab_size)
-        self.safe_ids = token_ids * passed
-        self._read = readback.add(torch.stack([passed, status, token_ids], dim=1))
+        self.passed = passes(token_ids, status, vocab_size)
+        self.safe_ids = token_ids * self.passed
+        self._read = readback.add(torch.stack([self.passed, status, token_ids], dim=1))
 
     def token(self, row: int) -> int:
         """The target's token. A backend's fault is mended; the row's own raises RowError."""
-        passed, status, token = map(int, self._read(row))
-        if not passed and status not in ERROR_MESSAGES:
-            self._report(status, token, "the row was drawn again with the reference")
+        status, token, is_fault = self._judge(row, "the row was drawn again with the reference")
+        if is_fault:
             status, token = self._draw_again(row)
+            self.passed[row], self.safe_ids[row] = status == Status.OK, token
         if status != Status.OK:
             raise RowError(ERROR_MESSAGES[status])
         return token
 
     def drafted_token(self, row: int) -> int | None:
         """A draft's token, or None, which ends that proposal."""
-        passed, status, token = map(int, self._read(row))
-        if not passed and status not in ERROR_MESSAGES:
-            self._report(status, token, "that draft ends there")
-        return token if passed else None
+        status, token, is_fault = self._judge(row, "that draft ends there")
+        return None if is_fault or status != Status.OK else token
 
-    def _report(self, status: int, token: int, remedy: str) -> None:
-        self._gate.stats.illegal_ids += 1
-        fault = f"token id {token}" if status == Status.OK else f"no token (status {status})"
-        warn(f"the {self._gate.backend} sampler returned {fault}; {remedy}")
+    def _judge(self, row: int, remedy: str) -> tuple[int, int, bool]:
+        """Its status and id, and whether no sound backend gives those. A failed row has id 0."""
+        passed, status, token = map(int, self._read(row))
+        if is_fault := not passed and (status not in ERROR_MESSAGES or token != 0):
+            self._gate.stats.illegal_ids += 1
+            is_known = status == Status.OK or status in ERROR_MESSAGES
+            fault = f"token id {token}" if is_known else f"no token (status {status})"
+            warn(f"the {self._gate.backend} sampler returned {fault}; {remedy}")
+        return status, token, is_fault
 
     def _draw_again(self, row: int) -> tuple[int, int]:
         one = slice(row, row + 1)

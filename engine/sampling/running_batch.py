@@ -1,11 +1,21 @@
-"""The sampler's view of the sequences that draw. Histories stay on the device from step to step."""
+"""The sampler's view of the running sequences. Histories stay on the device from step to step."""
+
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from engine.options.sampling import SamplingParams
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.packing import as_longs
-from engine.scheduling.sequence import Sequence
+
+
+class Running(Protocol):
+    """What is read of a sequence."""
+
+    params: SamplingParams
+    prompt_ids: list[int]
+    token_ids: list[int]  # the prompt, then the output
 
 
 class RunningBatch:
@@ -14,13 +24,13 @@ class RunningBatch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._batch = SamplingBatch([], device=device)
-        self._held: dict[Sequence, int] = {}  # in order of place: its tokens that the history has
+        self._held: dict[Running, int] = {}  # in order of place: its tokens that the history has
 
     @property
     def keeps_history(self) -> bool:
         return self._batch.keeps_history
 
-    def update(self, sequences: list[Sequence], lookahead: int) -> None:
+    def update(self, sequences: list[Running], lookahead: int) -> None:
         """Sends only the tokens that the device lacks, and leaves room for `lookahead` drafted."""
         if sequences != list(self._held):
             self._regroup(sequences)
@@ -47,7 +57,7 @@ class RunningBatch:
 
         Draft and target make their rows here, and so share their settings and noise.
         """
-        generated = [sequence.generated for sequence in self._held]
+        generated = [len(each.token_ids) - len(each.prompt_ids) for each in self._held]
         return self._batch.select(
             as_longs((place for place, _ in wanted), self._device),
             as_longs((generated[place] + count for place, count in wanted), self._device),
@@ -59,9 +69,9 @@ class RunningBatch:
             ends = rows.prompt_lengths[rows.sequences] + rows.output_lengths
             rows.history[rows.sequences, ends] = token_ids.int()
 
-    def _regroup(self, sequences: list[Sequence]) -> None:
+    def _regroup(self, sequences: list[Running]) -> None:
         old_places = {sequence: place for place, sequence in enumerate(self._held)}
-        batch = SamplingBatch([sequence.params for sequence in sequences], device=self._device)
+        batch = SamplingBatch((x.params for x in sequences), device=self._device, _history_room=0)
         batch.prompt_lengths = as_longs((len(each.prompt_ids) for each in sequences), self._device)
         if batch.keeps_history and self._batch.keeps_history:
             # A newcomer starts from a copy of any row, and holds none of it.

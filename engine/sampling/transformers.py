@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +12,12 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from engine.errors import InputError, warn
 from engine.options.seeds import sample_key
-from engine.sampling import SamplingBatch, SamplingParams, Status, sample
-from engine.sampling.gate import ERROR_MESSAGES, first_illegal, passes
+from engine.outputs import Stats
+from engine.sampling import SamplingBatch, SamplingParams
+from engine.sampling.gate import Gate, RowError, SampledTokens, check_ids
 from engine.sampling.generate_call import GenerateCall
+from engine.sampling.readback import Readback, Table
+from engine.sampling.sampler import choose_backend
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release, and by kind of model
 
@@ -88,8 +91,8 @@ def _steps(
     # As for Transformers' own loop, torch.manual_seed makes a call with no seed repeatable.
     seed = int(torch.randint(2**53, ())) if params.seed is None else params.seed
     keyed = [replace(params, seed=sample_key(seed, ids, row)) for row, ids in enumerate(prompts)]
-    batch = SamplingBatch(keyed, prompts, end_token_ids=end_ids, device=input_ids.device)
-    rows = _Sequences(input_ids, batch, stopping_criteria, {*params.stop_token_ids}, pad_id)
+    batch = SamplingBatch(keyed, prompts, None, end_ids, input_ids.device, _history_room=0)
+    rows = _Sequences(input_ids, batch, stopping_criteria, pad_id, vocab_size)
 
     max_tokens = params.max_tokens if params.is_set("max_tokens") else None
     for step in range(_most_steps(max_tokens, model.config, max(map(len, prompts)))):
@@ -112,59 +115,42 @@ def _steps(
             break
 
 
-class _Draw(NamedTuple):
-    token: int
-    status: int
-    meets_criteria: bool
-
-
 class _Sequences:
     """The ids so far. Only legal ones join them, and a row that has ended gains padding."""
 
     def __init__(
-        self, ids: Tensor, batch: SamplingBatch, criteria: Any, stop_ids: set[int], pad_id: int
+        self, ids: Tensor, batch: SamplingBatch, criteria: Any, pad_id: int, vocab_size: int
     ) -> None:
-        self.ids = ids
-        self.live = list(range(len(ids)))
+        self.ids, self.live = ids, list(range(len(ids)))
         self._is_live = torch.ones(len(ids), dtype=torch.bool, device=ids.device)  # for the device
-        self._batch, self._criteria = batch, criteria
-        self._stop_ids, self._pad_id = stop_ids, pad_id
+        self._batch, self._criteria, self._pad_id = batch, criteria, pad_id
+        self._gate = Gate(choose_backend("auto", batch.device, vocab_size), vocab_size, Stats())
 
     def extend(self, logits: Tensor) -> None:
-        vocab_size = logits.shape[1]
-        out = sample(logits, self._batch)
-        ids, draws = self._gated(out.token_ids, out.status, vocab_size)
-        if fault := _fault(draws, vocab_size):
-            warn(f"the sampler returned {fault}; the step was drawn again with the reference")
-            out = sample(logits, self._batch, backend="reference", out=out)
-            ids, draws = self._gated(out.token_ids, out.status, vocab_size)
+        """It runs on the device, and the host reads once, unless the gate draws a row again."""
+        gate, readback = self._gate, Readback()
+        sampled = SampledTokens(gate, logits, self._batch, None, gate.vocab_size, readback)
+        (ids, meets_criteria), faults = self._longer(sampled, readback), gate.stats.illegal_ids
+        ended = [row for row in self.live if self._ends(sampled, row)]
+        if gate.stats.illegal_ids > faults:
+            ids, meets_criteria = self._longer(sampled, readback)
         self.ids = ids
-        self._batch.append(out.token_ids)
+        self._batch.append_legal(sampled.safe_ids)
+        for row in [row for row in self.live if row in ended or meets_criteria(row)[0]]:
+            self.live.remove(row)
+            self._is_live[row] = False
 
-        for row in list(self.live):
-            token, status, meets_criteria = draws[row]
-            if status != Status.OK:
-                warn(f"row {row} ends with {ERROR_MESSAGES[status]}")
-            if status != Status.OK or meets_criteria or token in self._stop_ids:
-                self.live.remove(row)
-                self._is_live[row] = False
+    def _longer(self, sampled: SampledTokens, readback: Readback) -> tuple[Tensor, Table]:
+        tokens = sampled.safe_ids.where(self._is_live & sampled.passed, self._pad_id)
+        ids = torch.cat([self.ids, tokens[:, None]], dim=1)
+        return ids, readback.add(self._criteria(ids, None)[:, None])
 
-    def _gated(self, tokens: Tensor, status: Tensor, vocab_size: int) -> tuple[Tensor, list[_Draw]]:
-        """The longer ids, and each row's draw. It runs on the device, and the host reads once."""
-        joins = self._is_live & passes(tokens, status, vocab_size)
-        ids = torch.cat([self.ids, tokens.where(joins, self._pad_id)[:, None]], dim=1)
-        report = torch.stack([tokens, status, self._criteria(ids, None)], dim=1)
-        return ids, [_Draw(*draw) for draw in report.tolist()]
-
-
-def _fault(draws: list[_Draw], vocab_size: int) -> str | None:
-    """What no sound backend returns. Ended rows count too, since their ids join the histories."""
-    for row, (token, status, _) in enumerate(draws):
-        if status != Status.OK and status not in ERROR_MESSAGES:
-            return f"no token (status {status}) for row {row}"
-        if not 0 <= token < vocab_size:
-            return f"token id {token} for row {row}"
-    return None
+    def _ends(self, sampled: SampledTokens, row: int) -> bool:
+        try:
+            return sampled.token(row) in self._batch.params[row].stop_token_ids
+        except RowError as error:
+            warn(f"row {row} ends with {error}")
+            return True
 
 
 def _vocab_size(model: Any) -> int:
@@ -174,7 +160,7 @@ def _vocab_size(model: Any) -> int:
 
 def _prompts(input_ids: Tensor, mask: Tensor | None, vocab_size: int) -> list[list[int]]:
     """Each row without its padding, which is checked too: the model embeds it."""
-    _check_ids(input_ids.flatten().tolist(), "input_ids", vocab_size)
+    check_ids(input_ids.flatten().tolist(), "input_ids", vocab_size)
     ids = input_ids.cpu()
     # A mask that also covers a cache is longer than the ids.
     kept = torch.ones_like(ids) if mask is None else mask[:, -ids.shape[1] :].cpu()
@@ -189,13 +175,8 @@ def _special_ids(config: Any, vocab_size: int) -> tuple[list[int], int]:
 
     end_ids = [token for token in listed(config.eos_token_id) if 0 <= token < vocab_size]
     pad_id = [*listed(config.pad_token_id), *end_ids, 0][0]
-    _check_ids([pad_id], "pad_token_id", vocab_size)
+    check_ids([pad_id], "pad_token_id", vocab_size)
     return end_ids, pad_id
-
-
-def _check_ids(token_ids: list[int], source: str, vocab_size: int) -> None:
-    if (token := first_illegal(token_ids, vocab_size)) is not None:
-        raise InputError(f"{source} has token id {token}, outside 0 to {vocab_size - 1}")
 
 
 def _most_steps(max_tokens: int | None, config: Any, longest_prompt: int) -> int:

@@ -1,4 +1,4 @@
-"""Who holds which blocks of the cache. Target and draft use the same block numbers."""
+"""Who holds which blocks of the KV cache. Target and draft use the same block numbers."""
 
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
@@ -10,12 +10,13 @@ from engine.scheduling.sequence import Sequence
 
 @dataclass
 class BlockTable:
-    """One sequence's blocks. The counts are of leading ones."""
+    """One sequence's blocks. `reused` and `listed` count its first ones."""
 
     blocks: list[int] = field(default_factory=list)
     reused: int = 0  # others computed these
     listed: int = 0  # the prefix cache knows the text of these
     name: int = NO_TEXT  # by this name
+    draft_cached: int = 0  # the leading tokens that a draft model's cache holds
 
 
 class BlockManager:
@@ -83,17 +84,9 @@ class BlockManager:
             table.name = self._prefixes.add(key, table.blocks[table.listed]).name
             table.listed += 1
 
-    def share_draft(self, sequence: Sequence) -> None:
-        """Notes the blocks whose draft half it has filled, and skips those that others have."""
-        blocks, filled = self.tables[sequence].blocks, sequence.draft_cached // BLOCK_SIZE
-        self._drafted.update(blocks[:filled])
-        while blocks[filled] in self._drafted:
-            filled += 1
-            sequence.draft_cached = filled * BLOCK_SIZE
-
     def release(self, sequence: Sequence) -> None:
         """The next owner writes each slot before it reads it, so nothing needs clearing."""
-        sequence.cached = sequence.draft_cached = 0
+        sequence.cached = 0
         table = self.tables.pop(sequence, BlockTable())
         if sequence.finish_reason == "error":
             self._withdraw(table)
@@ -112,7 +105,7 @@ class BlockManager:
 
     def _start_afresh(self) -> None:
         self._prefixes = PrefixCache()
-        self._drafted: set[int] = set()  # the draft's half of these is full
+        self.drafted: set[int] = set()  # a draft model has filled these too
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._free: list[int] = []
         self._holders: Counter[int] = Counter()
@@ -131,12 +124,12 @@ class BlockManager:
         else:
             block, _ = self._idle.popitem(last=False)
             self._prefixes.remove(block)
-        self._drafted.discard(block)
+        self.drafted.discard(block)
         return block
 
     def _withdraw(self, failed: BlockTable) -> None:
         """Nothing that a failed sequence wrote is read again: those who share it start over."""
-        self._drafted.difference_update(failed.blocks)
+        self.drafted.difference_update(failed.blocks)
         own = set(failed.blocks[failed.reused :])
         for block in own:
             self._prefixes.remove(block)

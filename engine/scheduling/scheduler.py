@@ -1,15 +1,15 @@
-"""Chooses what each step computes. It holds no tensors."""
+"""Continuous batching, chunked prefill and preemption: what each step computes."""
 
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from engine.outputs import Stats
-from engine.scheduling.block_manager import BlockManager
+from engine.scheduling.block_manager import BlockManager, BlockTable
 from engine.scheduling.prefix_cache import Key
 from engine.scheduling.sequence import Sequence
 
-MAX_BATCHED_TOKENS = 512  # a longer prompt is fed in chunks, between the other sequences' tokens
+MAX_BATCHED_TOKENS = 512  # a longer prompt is prefilled in chunks, while the others decode
 
 
 class ScheduledSequence(NamedTuple):
@@ -18,7 +18,7 @@ class ScheduledSequence(NamedTuple):
     sequence: Sequence
     end: int
     lookahead: int
-    blocks: list[int]
+    table: BlockTable
 
     @property
     def samples(self) -> bool:
@@ -53,7 +53,7 @@ class Scheduler:
         while turn < len(self._running) or (budget > 0 and self._admit()):
             sequence = self._running[turn]
             turn += 1
-            table, known = self._block_manager.table(sequence), len(sequence.token_ids)
+            table, known = self._block_manager.table(sequence), sequence.to_compute
             begins = len(table.blocks) == table.reused
             if begins and (self._block_manager.reuse(sequence) in coming or budget <= 0):
                 continue
@@ -67,7 +67,7 @@ class Scheduler:
                 self._stats.reused_tokens += sequence.cached
             if key := self._block_manager.next_key(sequence, known):
                 coming.add(key)
-            batch.append(ScheduledSequence(sequence, end, lookahead, table.blocks))
+            batch.append(ScheduledSequence(sequence, end, lookahead, table))
             budget -= end - sequence.cached
         return batch
 

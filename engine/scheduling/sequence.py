@@ -24,9 +24,7 @@ class Sequence:
     turn_end: TurnEnd | None = None
 
     token_ids: list[int] = field(init=False)  # the prompt, then the output
-    # The leading tokens that each model's cache holds. Rolling back is lowering these.
-    cached: int = 0
-    draft_cached: int = 0
+    cached: int = 0  # the leading tokens that the KV cache holds; rolling back is lowering this
 
     text: str = ""
     logprobs: list[Logprobs] = field(default_factory=list)
@@ -56,11 +54,14 @@ class Sequence:
         return (self.params.max_tokens or 0) - self.generated
 
     @property
+    def to_compute(self) -> int:
+        """Its leading tokens that go through the model. A last one that is only scored does not."""
+        return max(1, len(self.token_ids) - (self.params.max_tokens == 0))
+
+    @property
     def skippable(self) -> int:
         """The leading tokens whose logits it does not need."""
-        scored = len(self.prompt_logprobs)
-        is_scoring = self.params.prompt_logprobs is not None and scored < len(self.prompt_ids)
-        return (scored if is_scoring else len(self.token_ids)) - 1
+        return next(iter(self.positions_to_score(self.to_compute)), self.to_compute - 1)
 
     @property
     def settled_text(self) -> str:
@@ -69,6 +70,12 @@ class Sequence:
             return self.text
         text = self.text[: self._before_turn_end] if self._turn_end_matched else self.text
         return text[: safe_length(text, self.params.stop)]
+
+    def positions_to_score(self, end: int) -> range:
+        """Position p scores token p + 1. What was scored before a preemption is left out."""
+        if self.params.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.prompt_logprobs) - 1, min(len(self.prompt_ids) - 1, end))
 
     def append(self, token_id: int, logprobs: Logprobs | None) -> None:
         self.token_ids.append(token_id)

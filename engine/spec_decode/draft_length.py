@@ -1,54 +1,36 @@
-"""draft_tokens: auto. Each step drafts as much as promises the most tokens a second.
+"""draft_tokens: auto. Each sequence drafts the length that promises the least time a token.
 
-Times are of whole steps by the host's clock, so nothing here waits for a device.
+Costs are in plain steps. Times are of whole steps, so nothing here waits for a device.
 """
 
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from engine.scheduling.scheduler import ScheduledSequence
-from engine.spec_decode.acceptance import Acceptance
 from engine.spec_decode.early_stop import EarlyStop
+from engine.spec_decode.estimates import RunningRatio, StepCosts, size_class
 from engine.spec_decode.proposal import Proposer
-from engine.spec_decode.step_costs import SAMPLES, StepCosts, size_class
 
 LENGTHS = (1, 2, 3, 4, 5, 7, 11, 15, 23)  # few, since each must be timed
 FIRST_LENGTH = 3  # at most, until one has been timed
-SURE_LENGTH = 7  # at least, for a draft that ends itself when in doubt
-LEAST_CHANCE = 0.1  # that a drafted token is reached and accepted
-LEAST_GAIN = 1.02  # of a longer draft over a shorter, which risks less
-MOST_TOKEN_COST = 1 / 8  # in plain steps: a short prompt's time overstates it
-HORIZON = 256  # a text may stop long before max_tokens, so an outlay must pay within these
+SURE_LENGTH = 7  # at least, for a draft that stops early when it is unsure
+MIN_GAIN = 1.02  # of a longer draft over a shorter, which risks less
+MAX_TOKEN_COST = 1 / 8  # a short prompt's time overstates it
+HORIZON = 256  # tokens: a text may stop long before max_tokens
 FIRST_PERIOD, LAST_PERIOD = 128, 4096  # in steps
-TRIALS = SAMPLES + 1  # steps: in the first, the draft catches up
-RETRY_SHARE = 0.04  # of a period's time, at most
 
 
 @dataclass
 class _Period:
-    """All that is known of one batch size. It starts anew now and then."""
+    """What is known of one batch size, until it is measured anew."""
 
     length: int = FIRST_PERIOD
-    trials: int = 0  # steps that are still to draft, whatever the estimates say
     steps: int = 0
     drafting_steps: int = 0
     costs: StepCosts = field(default_factory=StepCosts)
-
-
-class _Choice(NamedTuple):
-    lengths: dict[int, int]  # for each match that gets a draft
-    least_chance: float = 0  # of a lone draft so far, for one more token to pay
-
-
-class _Step(NamedTuple):
-    start: float
-    tokens: int  # fed, besides drafted ones
-    matches: list[int]
-    is_timed: bool
 
 
 class AutoDraftLength:
@@ -57,124 +39,82 @@ class AutoDraftLength:
     def __init__(self, proposer: Proposer, share: float, early_stop: EarlyStop | None) -> None:
         self.clock: Callable[[], float] = time.perf_counter
         self._proposer, self._share, self._early_stop = proposer, share, early_stop
-        self._acceptance = Acceptance(proposer.guesses)
+        self._rates = [RunningRatio(guess, 4) for guess in proposer.guesses]
         self._periods: defaultdict[int, _Period] = defaultdict(_Period)
-        self._token_seconds = math.inf  # the least that a fed token has taken
-        self._step = _Step(0, 0, [], False)
+        self._token_seconds = math.inf  # the least that a computed token has taken
 
     def trim(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
         """Lowers each lookahead to what pays, and starts the step's clock."""
-        start, tokens = (
-            self.clock(),
-            sum(scheduled.end - scheduled.sequence.cached for scheduled in batch),
-        )
-        # A step that reads a prompt has no time to spare, and its own says nothing of the others.
-        decodes = tokens == len(batch) and all(scheduled.samples for scheduled in batch)
-        matches = [
-            self._proposer.match(scheduled) if decodes and scheduled.lookahead else 0
-            for scheduled in batch
-        ]
-        offers = [scheduled for scheduled, match in zip(batch, matches, strict=True) if match]
-        lag = self._proposer.lag(offers)
-        lengths, least_chance = self._choose(offers, matches, lag) if offers else _Choice({})
+        self._start = self.clock()
         if self._early_stop:
-            self._early_stop.begin(least_chance if len(batch) == 1 else 0)
-            if least_chance and len(batch) == 1 and self._early_stop.is_trusted:
-                lengths = {match: max(length, SURE_LENGTH) for match, length in lengths.items()}
-        catches_up = bool(lengths) and lag > 2 * len(offers)
-        self._step = _Step(start, tokens, matches, decodes and not catches_up)
+            self._early_stop.begin(0)
+        self._tokens = sum(each.end - each.sequence.cached for each in batch)
+        # A prefill has no time to spare, and its own says nothing of the other steps.
+        decodes = self._tokens == len(batch) and all(each.samples for each in batch)
+        self._matches = [self._proposer.match(x) if decodes and x.lookahead else 0 for x in batch]
+        offers = [each for each, match in zip(batch, self._matches, strict=True) if match]
+        lag = self._proposer.lag(offers)
+        lengths = self._choose(offers, lag) if offers else {}
+        self._is_timed = decodes and not (any(lengths.values()) and lag > 2 * len(offers))
         return [
-            ScheduledSequence(sequence, end, min(most, lengths.get(match, 0)), blocks)
-            for (sequence, end, most, blocks), match in zip(batch, matches, strict=True)
+            each._replace(lookahead=min(each.lookahead, lengths.get(match, 0)))
+            for each, match in zip(batch, self._matches, strict=True)
         ]
 
-    def observe(self, batch: list[ScheduledSequence]) -> None:
-        """Learns from the step that `trim` began, once its sequences have their new tokens."""
-        step = self._step
-        seconds = self.clock() - step.start
-        self._token_seconds = min(self._token_seconds, seconds / step.tokens)
-        if self._early_stop and self._early_stop.doubts:
-            batch = [batch[0]._replace(lookahead=len(self._early_stop.doubts))]
-        depth = sum(scheduled.lookahead for scheduled in batch) / len(batch)
-        period = self._periods[size_class(len(batch))]
-        period.trials -= bool(depth and period.trials)
-        if step.is_timed:
-            period.costs.record(depth, seconds)
-        for scheduled, match in zip(batch, step.matches, strict=True):
-            if match and scheduled.lookahead:
-                accepted = scheduled.sequence.cached - scheduled.end
-                emitted = len(scheduled.sequence.token_ids) - scheduled.end
-                for offset in range(min(emitted, scheduled.lookahead)):
-                    self._acceptance.record(match, offset, offset < accepted)
-                    if self._early_stop:
-                        self._early_stop.record(offset, offset < accepted)
+    def observe(self, batch: list[ScheduledSequence], accepted: list[int]) -> None:
+        """Learns from the step that `trim` began."""
+        seconds, lengths = self.clock() - self._start, [each.lookahead for each in batch]
+        self._token_seconds = min(self._token_seconds, seconds / self._tokens)
+        if self._early_stop and (length := self._early_stop.end(accepted[0])):
+            lengths = [length]
+        if self._is_timed:
+            self._periods[size_class(len(batch))].costs.record(sum(lengths) / len(batch), seconds)
+        for each, match, length, hits in zip(batch, self._matches, lengths, accepted, strict=True):
+            for offset in range(min(length, hits + (not each.sequence.finish_reason))):
+                self._rate(match, offset).add(offset < hits, 1)
 
-    def _choose(self, offers: list[ScheduledSequence], matches: list[int], lag: int) -> _Choice:
-        """Costs are counted in plain steps."""
-        size = len(matches)
+    def _rate(self, match: int, offset: int) -> RunningRatio:
+        """Of acceptance, after a match of 1 token, of 2, of 4 and so on. Each hit lengthens it."""
+        return self._rates[min((match + offset).bit_length(), len(self._rates)) - 1]
+
+    def _choose(self, offers: list[ScheduledSequence], lag: int) -> dict[int, int]:
+        """A length for each match."""
+        size = len(self._matches)
         period = self._periods[size_class(size)]
+        if period.steps == period.length:  # while drafting does not pay, retries grow rarer
+            paid = 2 * period.drafting_steps > period.steps
+            period = _Period(FIRST_PERIOD if paid else min(2 * period.length, LAST_PERIOD))
+            self._periods[size_class(size)] = period
+            for rate in self._rates:
+                rate.add(0, 0, kept=0.25)
         if not (plain := period.costs.plain):
-            return _Choice({})
-        token_cost = min(self._token_seconds / plain, MOST_TOKEN_COST)
+            return {}
+        token_cost = min(self._token_seconds / plain, MAX_TOKEN_COST)
         # Small weights save on reading memory, and less on arithmetic.
         draft_token_cost = min(2 * self._share, 1) * token_cost
         guess = size * token_cost + max(self._share, size * draft_token_cost)
-        outlay = lag * draft_token_cost
+        to_come = sum(min(each.sequence.room, HORIZON) for each in offers)
+        catching_up = size * lag * draft_token_cost / to_come
 
+        lengths = {}
+        for match in {*self._matches} - {0}:
+            lengths[match], min_chance = self._best(match, period.costs, guess, catching_up)
+            if self._early_stop and size == 1 and lengths[match]:
+                self._early_stop.begin(min_chance)
+                lengths[match] = max(lengths[match], SURE_LENGTH * self._early_stop.is_trusted)
         period.steps += 1
-        if period.steps >= period.length and self._renew(size, outlay + TRIALS * guess):
-            return _Choice({})
-        to_come = sum(min(scheduled.sequence.room, HORIZON) for scheduled in offers)
-        choice = self._best(matches, period.costs, guess, outlay / to_come)
-        period.drafting_steps += bool(choice.lengths)
-        if period.trials and not choice.lengths:
-            return _Choice({match: 1 for match in matches if match})
-        return choice
+        period.drafting_steps += any(lengths.values())
+        return lengths
 
-    def _renew(self, size: int, trial_cost: float) -> bool:
-        """Starts a new period. If drafting did not pay, that one is longer and begins by trying."""
-        old = self._periods[size_class(size)]
-        if 2 * old.drafting_steps > old.steps:
-            new = _Period()
-        elif trial_cost <= RETRY_SHARE * old.steps:
-            new = _Period(min(2 * old.steps, LAST_PERIOD), trials=TRIALS)
-        else:
-            return False
-        self._periods[size_class(size)] = new
-        self._acceptance.fade()
-        return True
-
-    def _best(
-        self, matches: list[int], costs: StepCosts, guess: float, outlay_a_token: float
-    ) -> _Choice:
-        """Lengthens the drafts, likeliest tokens first, and keeps the best that it passes."""
-        size, counts = len(matches), Counter(matches)
-        most = LENGTHS[-1] if costs.slope(1) else FIRST_LENGTH
-        rungs = [rung for each in counts if each for rung in self._rungs(each, most)]
-        lengths: dict[int, int] = {}
-        best, least = _Choice({}), 1 / size / LEAST_GAIN
-        tokens, depth = float(size), 0.0
-        for _, match, length, gain in sorted(rungs):
-            tokens += counts[match] * gain
-            depth += counts[match] * (length - lengths.get(match, 0)) / size
-            lengths = lengths | {match: length}
-            slope = costs.slope(depth) or guess
-            cost = (1 + depth * slope) / tokens + outlay_a_token
-            if cost < least:
-                # One more token pays if its chance, times a token's cost, covers its slope.
-                best = _Choice(lengths, slope / cost / self._acceptance.chance(match, length))
-                least = cost / LEAST_GAIN
-        return best
-
-    def _rungs(self, match: int, most: int) -> list[tuple[float, int, int, float]]:
-        """For each length: the risk of its last token, the match, itself, and the tokens gained."""
-        rungs, chance, gain = [], 1.0, 0.0
-        for length in range(1, most + 1):
-            chance *= self._acceptance.chance(match, length - 1)
-            if chance < LEAST_CHANCE:
-                break
-            gain += chance
+    def _best(self, match: int, costs: StepCosts, guess: float, extra: float) -> tuple[int, float]:
+        """The length, and how likely a draft must be right so far for one more token to pay."""
+        best, least = (0, 0.0), 1.0
+        chance = tokens = 1.0
+        for length in range(1, 1 + (LENGTHS[-1] if costs.slope(1) else FIRST_LENGTH)):
+            chance *= self._rate(match, length - 1).value
+            tokens += chance
             if length in LENGTHS:
-                rungs.append((1 - chance, match, length, gain))
-                gain = 0.0
-        return rungs
+                slope = costs.slope(length) or guess
+                if (cost := (1 + length * slope) / tokens + extra) * MIN_GAIN < least:
+                    best, least = (length, slope / cost / self._rate(match, length).value), cost
+        return best

@@ -1,65 +1,52 @@
 """Proposes tokens with a second, smaller model.
 
-It draws with the target's settings and the target's noise, so where the two models roughly agree,
-they draw the same token.
+It samples with the target's settings and the target's noise, so where the two models roughly agree,
+they draw the same token. Only this file writes a block table's `draft_cached`.
 """
 
 from torch import Tensor
 
 from engine.modeling.forward_batch import BLOCK_SIZE, SequenceChunk
 from engine.modeling.model_runner import ModelRunner
-from engine.sampling.gate import first_illegal
 from engine.sampling.readback import Readback
 from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.block_manager import BlockManager
 from engine.scheduling.scheduler import MAX_BATCHED_TOKENS, ScheduledSequence
 from engine.spec_decode.early_stop import EarlyStop
-from engine.spec_decode.proposal import Proposal
+from engine.spec_decode.proposal import Proposal, Proposer
 from engine.structured.bitmask import as_bitmask, masks_along
 
 
-class DraftModel:
+class DraftModel(Proposer):
     guesses: tuple[float, ...] = (0.75,)
 
     def __init__(
-        self,
-        runner: ModelRunner,
-        context: int,
-        block_manager: BlockManager,
-        early_stop: EarlyStop | None,
+        self, runner: ModelRunner, context: int, blocks: BlockManager, early_stop: EarlyStop | None
     ) -> None:
-        """With `early_stop`, reading what it draws costs no wait."""
-        self._runner = runner
-        self._context, self._block_manager, self._early_stop = context, block_manager, early_stop
+        """With `early_stop`, reading what it samples costs no wait."""
+        self._runner, self._context = runner, context
+        self._blocks, self._early_stop = blocks, early_stop
 
     def match(self, scheduled: ScheduledSequence) -> int:
         return int(scheduled.end <= self._context)
 
     def lag(self, batch: list[ScheduledSequence]) -> int:
-        for scheduled in batch:
-            self._block_manager.share_draft(scheduled.sequence)
-        lacking = sum(scheduled.end - scheduled.sequence.draft_cached for scheduled in batch)
-        return min(lacking, self._block_manager.held_tokens)  # a shared block is read once
+        self._share_blocks(batch)
+        lacking = sum(each.end - each.table.draft_cached for each in batch)
+        return min(lacking, self._blocks.held_tokens)  # a shared block is read once
 
     def propose(
         self, batch: list[ScheduledSequence], running: RunningBatch, readback: Readback
     ) -> Proposal:
-        lengths = [
-            min(scheduled.lookahead, self._context + 1 - scheduled.end)
-            if self.match(scheduled)
-            else 0
-            for scheduled in batch
-        ]
+        lengths = [min(x.lookahead, self._context + 1 - x.end) * self.match(x) for x in batch]
         proposal = Proposal(lengths, self._runner.device)
-        self._catch_up(
-            [scheduled for scheduled, length in zip(batch, lengths, strict=True) if length]
-        )
+        self._catch_up([each for each, length in zip(batch, lengths, strict=True) if length])
         for count in range(max(lengths, default=0)):
-            bitmask = self._steer(batch, proposal, count)
+            bitmask = self._masks(batch, proposal, count)
             places = [place for place, length in enumerate(proposal.lengths) if count < length]
             if not places:
                 break
-            chunks = [self._chunk(batch[place], proposal, place, count) for place in places]
+            chunks = [self._next_chunk(batch[place], proposal, place, count) for place in places]
             rows = running.rows([(place, count) for place in places])
             logits, sampled = self._runner.sample(chunks, rows, bitmask, readback)
             running.write_drafted(rows, sampled.safe_ids)
@@ -69,16 +56,17 @@ class DraftModel:
                 break
         return proposal
 
-    def _steer(
+    def roll_back(self, scheduled: ScheduledSequence, accepted: int) -> None:
+        scheduled.table.draft_cached = min(scheduled.table.draft_cached, scheduled.end + accepted)
+
+    def _masks(
         self, batch: list[ScheduledSequence], proposal: Proposal, count: int
     ) -> Tensor | None:
-        """The masks for the token after `count` drafted ones, and an end to drafts that have none.
+        """For the token after `count` drafted ones. A draft that its grammar ends gets none.
 
-        Where reading the drafted tokens would be a wait, only the first is steered.
+        Where reading the drafted tokens would be a wait, only the first is masked.
         """
-        if (count and not self._early_stop) or not any(
-            scheduled.sequence.constraint for scheduled in batch
-        ):
+        if (count and not self._early_stop) or not any(x.sequence.constraint for x in batch):
             return None
         drafts = proposal.token_ids[:, :count].tolist() if count else [[]] * len(batch)
         masks = []
@@ -90,45 +78,63 @@ class DraftModel:
                     proposal.lengths[place] = count
         return as_bitmask(masks, self._runner.gate.vocab_size, proposal.device)
 
+    def _share_blocks(self, batch: list[ScheduledSequence]) -> None:
+        """Lists the blocks that each has filled for the draft, and skips those that others have."""
+        for table in (each.table for each in batch):
+            filled = table.draft_cached // BLOCK_SIZE
+            self._blocks.drafted.update(table.blocks[:filled])
+            while table.blocks[filled] in self._blocks.drafted:
+                filled += 1
+                table.draft_cached = filled * BLOCK_SIZE
+
     def _catch_up(self, batch: list[ScheduledSequence]) -> None:
-        while chunks := self._lacking_blocks(batch):
-            self._runner.forward(chunks)
+        """Prefills the whole blocks that its cache lacks. A shared one is computed once."""
+        while True:
+            self._share_blocks(batch)
+            chunks, budget = dict[int, SequenceChunk](), MAX_BATCHED_TOKENS
+            for scheduled in batch:
+                start = scheduled.table.draft_cached
+                end = min(scheduled.end - 1, start + budget) // BLOCK_SIZE * BLOCK_SIZE
+                first = scheduled.table.blocks[start // BLOCK_SIZE]
+                if end - start >= BLOCK_SIZE and first not in chunks:
+                    chunks[first] = self._known_chunk(scheduled, end, sampled=0)
+                    budget -= end - start
+            if not chunks:
+                return
+            self._runner.forward([*chunks.values()])
 
-    def _lacking_blocks(self, batch: list[ScheduledSequence]) -> list[SequenceChunk]:
-        """The next chunk of prompts, and of what came while nothing was drafted.
-
-        A block that several sequences share is fed for the first of them.
-        """
-        for scheduled in batch:
-            self._block_manager.share_draft(scheduled.sequence)
-        chunks: dict[int, SequenceChunk] = {}
-        budget = MAX_BATCHED_TOKENS
-        for scheduled in batch:
-            start = scheduled.sequence.draft_cached
-            end = min(scheduled.end - 1, start + budget) // BLOCK_SIZE * BLOCK_SIZE
-            first = scheduled.blocks[start // BLOCK_SIZE]
-            if end - start >= BLOCK_SIZE and first not in chunks:
-                chunks[first] = self._known_chunk(scheduled, end, drawn=0)
-                budget -= end - start
-        return list(chunks.values())
-
-    def _chunk(
+    def _next_chunk(
         self, scheduled: ScheduledSequence, proposal: Proposal, place: int, count: int
     ) -> SequenceChunk:
-        """What the draft's cache lacks of the sequence and `count` drafted tokens, counted in."""
         if not count:
-            return self._known_chunk(scheduled, scheduled.end, drawn=1)
-        scheduled.sequence.draft_cached += 1
-        last = proposal.token_ids[place, count - 1 : count]
-        return SequenceChunk(
-            [], scheduled.sequence.draft_cached - 1, scheduled.blocks, drawn=1, drafted=last
-        )
+            return self._known_chunk(scheduled, scheduled.end, sampled=1)
+        table, last = scheduled.table, proposal.token_ids[place, count - 1 : count]
+        table.draft_cached += 1
+        return SequenceChunk([], table.draft_cached - 1, table.blocks, sampled=1, drafted=last)
 
-    def _known_chunk(self, scheduled: ScheduledSequence, end: int, drawn: int) -> SequenceChunk:
-        start, scheduled.sequence.draft_cached = scheduled.sequence.draft_cached, end
-        token_ids = scheduled.sequence.token_ids[start:end]
+    def _known_chunk(self, scheduled: ScheduledSequence, end: int, sampled: int) -> SequenceChunk:
+        start, scheduled.table.draft_cached = scheduled.table.draft_cached, end
         # With no tokenizer to bound both, the target may know ids that the draft lacks. Any
         # stand-in will do, since a poor draft costs only time.
-        size = self._runner.vocab_size
-        legal = [token if first_illegal([token], size) is None else 0 for token in token_ids]
-        return SequenceChunk(legal, start, scheduled.blocks, drawn)
+        size, token_ids = self._runner.vocab_size, scheduled.sequence.token_ids[start:end]
+        legal = [token if token < size else 0 for token in token_ids]
+        return SequenceChunk(legal, start, scheduled.table.blocks, sampled)
+
+
+class SelfDraft(DraftModel):
+    """A copy of the target that works in the target's cache, so it never reads a prompt.
+
+    It writes only the slots of this step's tokens, which the target writes again before it reads.
+    """
+
+    guesses: tuple[float, ...] = (0.95,)
+
+    def match(self, scheduled: ScheduledSequence) -> int:
+        return int(scheduled.sequence.generated > 0)
+
+    def lag(self, batch: list[ScheduledSequence]) -> int:
+        return 0
+
+    def _catch_up(self, batch: list[ScheduledSequence]) -> None:
+        for scheduled in batch:
+            scheduled.table.draft_cached = scheduled.sequence.cached

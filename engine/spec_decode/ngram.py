@@ -11,7 +11,7 @@ from engine.sampling.packing import as_longs
 from engine.sampling.readback import Readback
 from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.scheduler import ScheduledSequence
-from engine.spec_decode.proposal import Proposal
+from engine.spec_decode.proposal import Proposal, Proposer
 
 SIZES = (16, 8, 4, 3, 2, 1)  # the longest that recurs wins, and then its latest place
 
@@ -43,7 +43,7 @@ class NgramIndex:
         return list(islice(cycle(self._token_ids[end : end + count]), count)) if size else []
 
 
-class NgramDraft:
+class NgramDraft(Proposer):
     guesses: tuple[float, ...] = (0.25, 0.45, 0.65, 0.8, 0.9)
 
     def __init__(self, vocab_size: int, device: torch.device) -> None:
@@ -52,9 +52,6 @@ class NgramDraft:
 
     def match(self, scheduled: ScheduledSequence) -> int:
         return self._index(scheduled).match()[0]
-
-    def lag(self, batch: list[ScheduledSequence]) -> int:
-        return 0
 
     def propose(
         self, batch: list[ScheduledSequence], running: RunningBatch, readback: Readback

@@ -59,9 +59,9 @@ class Proposal:
 
 
 class Proposer(Protocol):
-    """A kind of draft. It sees only work that draws."""
+    """A kind of draft. It sees only the sequences that sample in this step."""
 
-    guesses: tuple[float, ...]  # of its acceptance, until that is measured: see `Acceptance`
+    guesses: tuple[float, ...]  # of its acceptance rate, after a match of 1 token, of 2, of 4...
 
     def match(self, scheduled: ScheduledSequence) -> int:
         """How many of the last tokens recur where its draft is copied from.
@@ -70,9 +70,14 @@ class Proposer(Protocol):
         """
 
     def lag(self, batch: list[ScheduledSequence]) -> int:
-        """About how many tokens a draft model must read before it can draft for these."""
+        """About how many tokens it must prefill before it can draft for these."""
+        return 0
 
     def propose(
         self, batch: list[ScheduledSequence], running: RunningBatch, readback: Readback
     ) -> Proposal:
         """At most `lookahead` tokens for each sequence. Nothing here waits for the device."""
+
+    def roll_back(self, scheduled: ScheduledSequence, accepted: int) -> None:
+        """Forgets the drafted tokens after these."""
+        return None

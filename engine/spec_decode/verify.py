@@ -1,13 +1,13 @@
 """Verification. Every emitted token is the target's draw, which no draft can bias unless the
 sampler is told to let a drafted candidate win."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from engine.sampling.batch import SamplingBatch
-from engine.sampling.gate import SampledTokens
+from engine.sampling.gate import RowError, SampledTokens
 from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.proposal import Proposal
@@ -42,13 +42,35 @@ def rows_to_verify(running: RunningBatch, proposal: Proposal, window: int | None
     return rows
 
 
-def verified_tokens(sampled: SampledTokens, first_row: int, draft: list[int]) -> Iterator[int]:
-    """The target's draws, up to and including the first that differs from the draft.
+@dataclass
+class Verified:
+    """The one account of a sequence's step: the target's tokens, and what became of the draft."""
+
+    tokens: list[int] = field(default_factory=list)
+    drafted: int = 0
+    accepted: int = 0
+    error: str | None = None  # comes after all of the tokens
+
+    def keep(self, count: int) -> None:
+        """The text ends after this many. Later drafted tokens were neither right nor wrong."""
+        del self.tokens[count:]
+        if count <= self.accepted:
+            self.drafted = self.accepted = count
+
+
+def verify(sampled: SampledTokens, first_row: int, draft: list[int]) -> Verified:
+    """The target's tokens, up to and including the first that differs from the draft.
 
     Later rows follow a token that was never emitted, so they are not read.
     """
-    for offset, drafted in enumerate([*draft, None]):
-        token = sampled.token(first_row + offset)
-        yield token
-        if token != drafted:
-            return
+    verified = Verified(drafted=len(draft))
+    try:
+        for row, drafted in enumerate([*draft, None], first_row):
+            verified.tokens.append(sampled.token(row))
+            if verified.tokens[-1] != drafted:
+                break
+            verified.accepted += 1
+    except RowError as error:
+        verified.error = str(error)
+        verified.keep(len(verified.tokens))
+    return verified

@@ -33,8 +33,8 @@ def rope(kind, **settings):
 
 def logits_of(llm):
     runner = tiny.runner_of(llm)
-    first = runner.forward([SequenceChunk(IDS[:23], 0, [2, 0, 1], drawn=23)])
-    return torch.cat([first, runner.forward([SequenceChunk(IDS[23:], 23, [2, 0, 1], drawn=17)])])
+    first = runner.forward([SequenceChunk(IDS[:23], 0, [2, 0, 1], sampled=23)])
+    return torch.cat([first, runner.forward([SequenceChunk(IDS[23:], 23, [2, 0, 1], sampled=17)])])
 
 
 @torch.no_grad()
@@ -120,7 +120,7 @@ def test_a_pass_returns_hidden_states_beside_its_logits(tmp_path):
     model(torch.tensor([IDS]))
     graph = graph_of(model.config)
     weights, _ = open_weights([tmp_path / "model.safetensors"], graph, torch.float32)
-    batch = ForwardBatch.of([SequenceChunk(IDS, 0, [0, 1, 2], drawn=3)], tiny.VOCAB_SIZE, CPU)
+    batch = ForwardBatch.of([SequenceChunk(IDS, 0, [0, 1, 2], sampled=3)], tiny.VOCAB_SIZE, CPU)
     program = Program(graph, Packer(weights, None, Arena()))
     interpreter = Interpreter(graph, weights, torch.float32, CPU)
     for _, hidden in [

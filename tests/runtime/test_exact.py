@@ -110,7 +110,7 @@ def logits_by_text(llm, prompts, params):
         for chunk, first in zip(batch.chunks, batch.query_starts.tolist(), strict=False):
             text = texts.setdefault(chunk.blocks[0], [])
             text[chunk.start :] = ids[first : first + chunk.end - chunk.start]
-            for end in range(chunk.end - chunk.drawn, chunk.end):
+            for end in range(chunk.end - chunk.sampled, chunk.end):
                 found[tuple(text[: end + 1])] = next(rows).view(torch.int32)
         return logits
 

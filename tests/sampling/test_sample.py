@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from engine.sampling import SamplingBatch, SamplingParams, Status, sample
+from engine.sampling.running_batch import RunningBatch
 from engine.sampling.sampler import choose_backend
+from engine.scheduling.sequence import Sequence
 from engine.system import native
 
 
@@ -202,6 +204,8 @@ def test_with_no_library_auto_warns_and_a_named_backend_raises(monkeypatch):
 def test_the_sampler_needs_neither_transformers_nor_memory_for_each_row():
     program = """
 import re, sys, torch
+from engine.sampling.running_batch import RunningBatch
+from engine.scheduling.sequence import Sequence
 from engine.sampling import SamplingBatch, SamplingParams, sample
 logits = torch.randn(1, 151_936).expand(2000, -1)  # 1.2 GB, if it were copied
 params = SamplingParams(top_k=500, top_p=0.9, repetition_penalty=1.2, allowed_token_ids=range(999))
@@ -213,3 +217,11 @@ assert peak() < 1.05 * before
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_off_the_cpu_only_a_public_batch_has_room_for_a_graphs_appends():
+    params = SamplingParams(repetition_penalty=2)
+    assert SamplingBatch([params], [[5, 6]], device="meta").history.shape == (1, 2 + 32_768)
+    running = RunningBatch(torch.device("meta"))
+    running.update([Sequence([5, 6], params, {}, None)], lookahead=4)
+    assert running.rows([(0, 0)]).history.shape[1] < 300

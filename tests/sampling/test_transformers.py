@@ -262,8 +262,8 @@ def test_the_head_computes_only_the_last_position():
     assert lengths == {1}
 
 
-def test_a_step_reads_the_draws_once_and_appends_the_samplers_own_tensor(llama, monkeypatch):
-    drawn, reads, appended = [], [], []
+def test_a_step_reads_the_draws_once(llama, monkeypatch):
+    drawn, reads = [], []
 
     def recorded(*args, **options):
         drawn.append(sample(*args, **options))
@@ -271,11 +271,9 @@ def test_a_step_reads_the_draws_once_and_appends_the_samplers_own_tensor(llama, 
 
     tolist = torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda t: reads.append(len(drawn)) or tolist(t))
-    monkeypatch.setattr("engine.sampling.transformers.sample", recorded)
-    monkeypatch.setattr("engine.sampling.SamplingBatch.append", lambda _, ids: appended.append(ids))
+    monkeypatch.setattr("engine.sampling.gate.sample", recorded)
     llama.generate(**padded(PROMPTS), max_new_tokens=3, custom_generate=sampler(GREEDY))
     assert [step for step in reads if step] == [1, 2, 3]
-    assert all(ids is out.token_ids for ids, out in zip(appended, drawn, strict=True))
 
 
 def test_a_row_with_nan_logits_ends_alone_with_one_warning():
@@ -308,8 +306,8 @@ def test_a_backends_fault_is_mended_before_anything_sees_it(
 ):
     expected = generate(llama, SEEDED)
 
-    def faulty(logits, batch, backend="auto", out=None):
-        out = sample(logits, batch, backend=backend, out=out)
+    def faulty(logits, batch, bitmask, backend):
+        out = sample(logits, batch, backend=backend)
         if backend != "reference":
             out.token_ids[1], out.status[1] = token, status
         return out
@@ -318,8 +316,8 @@ def test_a_backends_fault_is_mended_before_anything_sees_it(
         assert ids[1, -1] != token
         return torch.zeros(3, dtype=torch.bool)
 
-    monkeypatch.setattr("engine.sampling.transformers.sample", faulty)
-    with pytest.warns(RuntimeWarning, match=f"{named} for row 1.*reference"):
+    monkeypatch.setattr("engine.sampling.gate.sample", faulty)
+    with pytest.warns(RuntimeWarning, match=f"{named}.*reference"):
         assert generate(llama, SEEDED, stopping_criteria=[criterion]) == expected
 
 

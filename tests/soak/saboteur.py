@@ -18,16 +18,16 @@ class Saboteur:
         self.victims = set()  # the keys of the samples whose own logits it has spoiled
         self._counts, self._rng, self._may_interrupt = counts, None, False
         loop = llm._engine.loop
-        decoder = loop.decode_step
+        step = loop.decode_step
 
-        def decode(batch):
+        def run(batch):
             self._batch = batch
-            return decoder.decode(batch)
+            return step.run(batch)
 
         self._watch(tiny.runner_of(llm), is_target=True)
-        if hasattr(decoder.proposer, "_runner"):
+        if hasattr(step.proposer, "_runner"):
             self._watch(tiny.runner_of(llm, "draft"), is_target=False)
-        loop.decode_step = SimpleNamespace(decode=decode)
+        loop.decode_step = SimpleNamespace(run=run)
 
     @contextmanager
     def at_work(self, rng):
@@ -59,7 +59,9 @@ class Saboteur:
             logits = network(batch, cache)
             if self._may_interrupt and self._happens(0.02, "calls interrupted"):
                 raise KeyboardInterrupt
-            drawn = [place for place, chunk in enumerate(batch.chunks) for _ in range(chunk.drawn)]
+            drawn = [
+                place for place, chunk in enumerate(batch.chunks) for _ in range(chunk.sampled)
+            ]
             if drawn and self._happens(0.01, "rows of logits spoiled"):
                 row = self._rng.randrange(len(drawn))
                 logits[row, self._rng.randrange(tiny.VOCAB_SIZE)] = self._rng.choice(

@@ -1,4 +1,4 @@
-"""Under auto on a CPU, a lone draft ends where it doubts itself, and runs on where it is sure."""
+"""Under auto on a CPU, a lone draft ends where it is unsure, and runs on where it is sure."""
 
 import math
 
@@ -14,17 +14,17 @@ from tests.spec_decode.clock import Machine
 PARAMS = SamplingParams(seed=1, max_tokens=300, ignore_eos=True)
 
 
-def length(stop, probabilities, least_chance=0.6):
+def length(stop, probabilities, accepted=0):
     """Of a draft whose tokens have these probabilities."""
-    stop.begin(least_chance)
+    stop.begin(0.6)
     for probability in probabilities:
         logits = torch.tensor([[1 - probability, probability]]).log()
         if stop.ends_draft(logits, torch.tensor([1])):
             break
-    return len(stop.doubts)
+    return stop.end(accepted)
 
 
-def test_doubts_add_up_until_the_draft_is_probably_wrong():
+def test_uncertainties_add_up_until_the_draft_is_probably_wrong():
     assert length(EarlyStop(), [1] * 9) == 9
     assert length(EarlyStop(), [1, 0.1, 1]) == 2  # 1 * 0.55
     assert length(EarlyStop(), [0.6] * 9) == 3  # 0.8 ** 3
@@ -32,12 +32,11 @@ def test_doubts_add_up_until_the_draft_is_probably_wrong():
 
 
 @pytest.mark.parametrize(("is_accepted", "expected"), [(True, 9), (False, 1)])
-def test_it_learns_how_much_a_doubt_means(is_accepted, expected):
+def test_it_learns_how_much_an_uncertainty_means(is_accepted, expected):
     stop = EarlyStop()
     for _ in range(20):
-        length(stop, [0.6])
-        stop.record(0, is_accepted)
-    assert (length(stop, [0.6] * 9), stop.is_trusted) == (expected, is_accepted)
+        length(stop, [0.6], is_accepted)
+    assert (stop.is_trusted, length(stop, [0.6] * 9)) == (is_accepted, expected)
 
 
 @torch.no_grad()

@@ -68,7 +68,7 @@ class _Recorder:
     def run(self, model: Module) -> None:
         use_our_attention(model)
         flat_forward(
-            model, ForwardBatch.of([SequenceChunk([0], 0, [0], drawn=1)], 1, model.device), self
+            model, ForwardBatch.of([SequenceChunk([0], 0, [0], sampled=1)], 1, model.device), self
         )
         layers = model.config.get_text_config().num_hidden_layers
         if len(self.shapes) != layers:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine.spec_decode.step_costs import StepCosts
+from engine.spec_decode.estimates import StepCosts
 
 
 def measured(*steps):
@@ -24,8 +24,8 @@ def test_one_odd_step_does_not_count(odd_pace):
 
 
 def test_a_machine_that_speeds_up_does_not_make_a_new_depth_look_free():
-    costs = measured(*[(0, 3)] * 3, *[(2, 3)] * 3, *[(4, 1)] * 5)
-    assert (costs.plain, costs.slope(4)) == pytest.approx((1, 0.25), rel=0.1)
+    costs = measured(*[(0, 3)] * 3, *[(2, 3)] * 3, (4, 1), *[(0, 1)] * 3, *[(4, 1)] * 3)
+    assert (costs.plain, costs.slope(4)) == (1, 0.25)
 
 
 def test_if_it_speeds_up_before_any_slope_is_known_plain_steps_are_timed_again():

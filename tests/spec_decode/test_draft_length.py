@@ -104,11 +104,11 @@ def test_a_long_prompt_is_not_read_by_the_draft_for_a_few_tokens(folders):
     assert not drafts
 
 
-def test_a_trial_ends_even_if_each_of_its_steps_has_a_new_prompt_to_read(folders):
+def test_no_retry_reads_a_prompt_for_an_answer_too_short_to_repay_that(folders):
     llm, machine = load(folders, "other", free=10)
     for _ in range(250):
         llm.generate([PROMPT], SamplingParams(max_tokens=3))
-    assert 0 < machine.fed.count(2) <= 4
+    assert set(machine.fed) == {len(PROMPT), 1}
 
 
 @pytest.mark.parametrize("seed", range(3))
