@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from engine.extras import require_extra
+from engine.errors import require_extra
 from engine.options.sampling import SamplingParams
 
 if TYPE_CHECKING:

@@ -1,4 +1,7 @@
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 
 
 class InputError(ValueError):
@@ -14,3 +17,20 @@ def one_line(error: BaseException) -> str:
     """Another library's error, fit to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].strip() if lines else type(error).__name__
+
+
+@contextmanager
+def restated(before: str = "", after: str = "") -> Iterator[None]:
+    """Adds a place or a remedy to an InputError's message."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{before}{error}{after}") from None
+
+
+def require_extra(extra: str, module: str, feature: str) -> None:
+    if find_spec(module) is None:
+        raise InputError(
+            f"{feature} needs {module}; in Tokenrace's folder, run "
+            f"scripts/setup {extra}, or pip install '.[{extra}]'"
+        )

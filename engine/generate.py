@@ -44,7 +44,7 @@ def _check_call(call: Call, configs: list[str]) -> None:
     if command.input is None:
         if command.output != "-":
             raise InputError("--output goes with --input; the text of --prompt is streamed")
-        for option in job.declared():
+        for option in job.declared().values():
             if getattr(job, option.name) != option.default:
                 raise InputError(f"{as_flag(option.name)} goes with --input")
         return

@@ -38,7 +38,7 @@ STAND_INS = "openai-community/gpt2-medium", "distilbert/distilgpt2"
 
 
 def engine_option(text: str) -> tuple[str, Any]:
-    known = {each.name: each for each in EngineOptions.declared() if each.name != "model"}
+    known = {name: each for name, each in EngineOptions.declared().items() if name != "model"}
     name, equals, value = text.partition("=")
     name = name.replace("-", "_")
     try:

@@ -14,9 +14,7 @@ def report(rows: Iterable[InputRow], builder: RequestBuilder) -> Iterator[str]:
     shown: list[str] = []
     for row in rows:
         count += 1
-        # One sample tells as much as n, but `replace` checks every setting again.
-        single = row if row.params.n == 1 else replace(row, params=replace(row.params, n=1))
-        request = request_for(single, builder)
+        request = request_for(replace(row, params=row.params.changed({"n": 1})), builder)
         if request.refusal:
             failing += 1
             yield f"{row.place} (id {row.id!r:.80}): {request.refusal}"

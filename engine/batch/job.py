@@ -21,8 +21,7 @@ from engine.batch.ray.session import ray_session
 from engine.batch.worker import Worker
 from engine.cli.summary import summary
 from engine.console import counted, printable, say
-from engine.errors import InputError, warn
-from engine.extras import require_extra
+from engine.errors import InputError, require_extra, warn
 from engine.options.call import Call
 from engine.runtime.config import EngineConfig
 from engine.system.streams import is_stream, naming, open_stream, write_line

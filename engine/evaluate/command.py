@@ -4,10 +4,9 @@ import sys
 from collections.abc import Sequence
 
 from engine.console import quiet_transformers, status_of
-from engine.errors import InputError, one_line
+from engine.errors import InputError, one_line, require_extra
 from engine.evaluate.setups import read_setups
 from engine.evaluate.text import Text
-from engine.extras import require_extra
 from engine.options.engine import EngineOptions
 from engine.options.evaluate import PerplexityOptions
 from engine.options.flags import CommandLine

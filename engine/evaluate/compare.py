@@ -55,7 +55,7 @@ def run(calls: list[Call], options: CompareOptions) -> int:
 
         chart.draw(found, options.chart)
     for side, call, acceptance in zip(SIDES, calls, found.overall.acceptance, strict=True):
-        if call.engine.draft not in (None, "none") and acceptance is None:
+        if call.engine.has_draft and acceptance is None:
             warn(
                 f"{side} drafted nothing, so its draft was not tried; give --draft-tokens a number"
             )

@@ -96,7 +96,7 @@ class TokenraceLM(TemplateLM):  # type: ignore[misc]
     def apply_chat_template(self, messages: list[Any], add_generation_prompt: bool = True) -> str:
         return self._config.encoder.chat.template(self._chat_options).render(
             messages,
-            tools=self._chat_options.tool_list,
+            tools=self._chat_options.offered_tools,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
         )

@@ -13,7 +13,7 @@ from engine.options.declare import by_name, unknown_option
 from engine.options.engine import EngineOptions
 from engine.options.presets import locate
 from engine.options.sampling import MODEL_DEFAULTS, TRANSFORMERS_TOP_K, SamplingParams
-from engine.options.value_file import or_its_file
+from engine.options.value_file import checked
 
 _ENGINE_NAMES = {
     "pretrained": "model",
@@ -33,14 +33,14 @@ def read_options(arguments: Mapping[str, Any]) -> tuple[EngineOptions, ChatOptio
     declared = by_name(Call.groups().values())
     values = read_config(locate(str(config)), declared, []) if config else {}
     own = _renamed(
-        given, _ENGINE_NAMES, [*by_name([EngineOptions]), *_CHAT_OPTIONS], "--model_args"
+        given, _ENGINE_NAMES, [*EngineOptions.declared(), *_CHAT_OPTIONS], "--model_args"
     )
     for name in ("quantize", "draft_quantize"):
         if name in own and own[name] is None:  # as the harness reads the word
             own[name] = "none"
     if isinstance(own.get("revision"), int):  # and as it reads a commit of digits alone
         own["revision"] = str(own["revision"])
-    values |= {name: or_its_file(declared[name], value, []) for name, value in own.items()}
+    values |= {name: checked(declared[name], value, []) for name, value in own.items()}
     options = EngineOptions.pick(values)
     if options.model is None:
         raise InputError("no model is set; give --model_args pretrained=MODEL, or config=FILE")
@@ -64,7 +64,7 @@ def sampling_params(
         raise InputError("the task asks for beam search, which Tokenrace does not do")
     given["until"] = [stop for stop in (*given["until"], end) if stop]
     unreported = ("n", "logprobs", "prompt_logprobs")  # the harness takes one text
-    known = [name for name in by_name([SamplingParams]) if name not in unreported]
+    known = [name for name in SamplingParams.declared() if name not in unreported]
     own = _renamed(given, _SAMPLING_NAMES, known, "the task's generation_kwargs")
     return SamplingParams.pick({"seed": seed} | own)
 

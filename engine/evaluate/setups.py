@@ -7,8 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from engine.errors import InputError, warn
-from engine.extras import require_extra
+from engine.errors import InputError, require_extra, warn
 from engine.options.call import Call
 from engine.options.engine import EngineOptions
 from engine.options.evaluate import CompareOptions
@@ -69,8 +68,7 @@ def _check_differences(
         if not found:
             raise InputError(f"{message}, so they do not differ; put A's value in a --config")
         warn(message)
-    sampling = [each.name for each in SamplingParams.declared()]
-    if lost := [name for name in sampling if name in found and name not in b]:
+    if lost := [name for name in SamplingParams.declared() if name in found and name not in b]:
         warn(f"only A sets {', '.join(lost)}; for B too, give its config as --against as well")
     if "verify" in found and not any(call.engine.is_lossy for call in calls):
         warn("verify changes nothing here, since the set-up with candidates has no draft")
@@ -78,8 +76,8 @@ def _check_differences(
 
 def _shared(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
     """What makes the prompts, the seeds and the report. Either set-up may set it for both."""
-    names = [each.name for each in (*CompareOptions.declared(), *InputOptions.declared())]
-    shared = {name: value for name, value in (a | b).items() if name in (*names, "seed", "n")}
+    names = [*CompareOptions.declared(), *InputOptions.declared(), "seed", "n"]
+    shared = {name: value for name, value in (a | b).items() if name in names}
     for name, value in shared.items():
         if a.get(name, value) != value:
             raise InputError(

@@ -8,7 +8,6 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedCo
 
 from engine.errors import InputError, one_line, warn
 from engine.modeling.hub import ModelFiles
-from engine.options.declare import by_name
 from engine.options.sampling import MODEL_DEFAULTS, SamplingParams
 
 # tekken.json lists these among its special tokens, but does not say which is which.
@@ -69,7 +68,7 @@ def end_and_start_ids(
 
 def sampling_defaults(generation: dict[str, Any], label: str) -> dict[str, float]:
     """The settings that the model's author chose, where they differ from ours."""
-    declared, chosen = by_name([SamplingParams]), {}
+    declared, chosen = SamplingParams.declared(), {}
     for name in MODEL_DEFAULTS:
         try:
             if generation.get(name) not in (None, declared[name].default):

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from engine.errors import InputError
 from engine.options.declare import Options, option
-from engine.options.json_kinds import MAX_CHARACTERS, JsonObject, Tools
-from engine.options.kinds import Boolean, Text
+from engine.options.json_kinds import MAX_CHARACTERS, json_object, tool_list
+from engine.options.kinds import boolean, text
 
 # What a row or an OpenAI body may set for itself. Whom to trust is not a row's choice.
 ROW_CHAT_OPTIONS = (
@@ -19,10 +19,9 @@ ROW_CHAT_OPTIONS = (
 )
 
 
-class _ChatTemplate(Text):
-    def names_file(self, text: str) -> bool:
-        """A plain word may be the name of one of the model's templates."""
-        return "{" not in text and (os.path.exists(text) or not text.isidentifier())
+def _is_path(template: str) -> bool:
+    """A plain word may be the name of one of the model's templates."""
+    return "{" not in template and (os.path.exists(template) or not template.isidentifier())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,27 +30,26 @@ class ChatOptions(Options):
 
     chat_template: str | None = option(
         None,
-        _ChatTemplate("{FILE,JINJA}", longest=MAX_CHARACTERS),
+        replace(text("{FILE,JINJA}", longest=MAX_CHARACTERS), names_file=_is_path),
         "a chat template in place of the model's, or the name of one of the model's several",
     )
     chat_template_kwargs: Mapping[str, Any] | str | None = option(
-        None, JsonObject(), 'variables for the chat template, such as {"enable_thinking": false}'
+        None, json_object(), 'variables for the chat template, such as {"enable_thinking": false}'
     )
     tools: Sequence[Any] | str | None = option(
-        None, Tools(), "the functions that the chat template offers the model"
+        None, tool_list(), "the functions that the chat template offers the model"
     )
     continue_final_message: bool | None = option(
-        None, Boolean(), "write the rest of the last message, and not a new one"
+        None, boolean(), "write the rest of the last message, and not a new one"
     )
     add_generation_prompt: bool | None = option(
-        None, Boolean(), "open the assistant's turn; if unset, unless a message is continued"
+        None, boolean(), "open the assistant's turn; if unset, unless a message is continued"
     )
     special_tokens_in_messages: bool = option(
-        False, Boolean(), "a message may write special tokens, but for those that mark turns"
+        False, boolean(), "a message may write special tokens, but for those that mark turns"
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_together(self) -> None:
         if self.continue_final_message and self.add_generation_prompt:
             raise InputError("continue_final_message and add_generation_prompt are both true")
 
@@ -60,16 +58,15 @@ class ChatOptions(Options):
         return dict(json.loads(str(self.chat_template_kwargs or "{}")))
 
     @property
-    def tool_list(self) -> list[Any] | None:
+    def offered_tools(self) -> list[Any] | None:
         return json.loads(str(self.tools or "[]")) or None
 
     def overridden(self, changes: Mapping[str, Any]) -> Self:
         """With a call's or a row's settings over these. The template's variables merge."""
-        if not (changes := {name: value for name, value in changes.items() if value is not None}):
-            return self
+        changes = {name: value for name, value in changes.items() if value is not None}
         if changes.keys() & (endings := {"continue_final_message", "add_generation_prompt"}):
             changes = dict.fromkeys(endings) | changes
-        changed = replace(self, **changes)
+        other = self.changed(changes)
         if self.variables and "chat_template_kwargs" in changes:
-            return replace(changed, chat_template_kwargs=self.variables | changed.variables)
-        return changed
+            return other.changed({"chat_template_kwargs": self.variables | other.variables})
+        return other

@@ -3,7 +3,7 @@ from functools import cached_property
 
 from engine.options.chat import ChatOptions
 from engine.options.declare import option
-from engine.options.kinds import Boolean, Text
+from engine.options.kinds import boolean, text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,19 +12,19 @@ class CommandOptions(ChatOptions):
 
     prompt: str | None = option(
         None,
-        Text(may_be_empty=True),
+        text(may_be_empty=True),
         "continue this text, streaming to standard output; - is standard input",
     )
-    input: str | None = option(None, Text("FILE"), "a file of rows to run; - is standard input")
-    output: str = option("-", Text("FILE"), "where the results of --input go; - is standard output")
+    input: str | None = option(None, text("FILE"), "a file of rows to run; - is standard input")
+    output: str = option("-", text("FILE"), "where the results of --input go; - is standard output")
     chat: bool | None = option(
         None,
-        Boolean(),
+        boolean(),
         "wrap a plain prompt in the chat template; "
         "if unset, only with --system, --tools or a --chat-template option",
     )
     system: str | None = option(
-        None, Text(may_be_empty=True), "the system message of chats that have none"
+        None, text(may_be_empty=True), "the system message of chats that have none"
     )
 
     @property

@@ -15,9 +15,8 @@ import yaml
 
 from engine.errors import InputError, one_line
 from engine.options.declare import Option, unknown_option
-from engine.options.json_kinds import JsonObject, JsonSchema, Tools
-from engine.options.kinds import Boolean, IdMap, Kind, ListOf
-from engine.options.value_file import or_its_file
+from engine.options.kinds import boolean
+from engine.options.value_file import checked
 
 MAX_BYTES = 2**20
 _NUMBER_OR_BOOLEAN = r"(?ai)true|false|-?(0|[1-9]\d{,400})(\.\d+)?(e[-+]?\d+)?"
@@ -37,7 +36,7 @@ def read_config(path: str, options: Mapping[str, Option], files: list[str]) -> d
                 raise InputError(f"{name} is set twice")
             option = options[name]
             _check_expansion(node)
-            values[name] = option.check(or_its_file(option, _value(node, option.kind), files))
+            values[name] = checked(option, _value(node, option), files)
         except (InputError, RecursionError) as error:
             cause = error if isinstance(error, InputError) else "nested too deeply"
             raise InputError(f"{path}, line {key.start_mark.line + 1}: {cause}") from None
@@ -82,19 +81,20 @@ def _check_expansion(root: yaml.Node) -> None:
             waiting += node.value
 
 
-def _value(node: yaml.Node, kind: Kind) -> Any:
+def _value(node: yaml.Node, option: Option) -> Any:
+    kind = option.kind
     if _is_null(node):
         return None
-    if isinstance(node, yaml.SequenceNode) and isinstance(kind, ListOf):
+    if isinstance(node, yaml.SequenceNode) and kind.stores is tuple:
         return [kind.parse(_text(item)) for item in node.value]
-    if isinstance(node, yaml.MappingNode) and isinstance(kind, IdMap):
+    if isinstance(node, yaml.MappingNode) and kind.stores is dict and kind.item:
         entries = {_text(key): kind.item.parse(_text(item)) for key, item in node.value}
         if len(entries) < len(node.value):
             raise InputError("a token id is set twice")
         return entries
-    if not isinstance(node, yaml.ScalarNode) and isinstance(kind, JsonObject):
+    if not isinstance(node, yaml.ScalarNode) and kind.stores is object:
         # To a template, the text "no" would be true.
-        return _as_json(node, has_flags=not isinstance(kind, JsonSchema | Tools))
+        return _as_json(node, has_flags=option.name == "chat_template_kwargs")
     return kind.parse(_text(node))
 
 
@@ -116,7 +116,7 @@ def _as_json(node: yaml.Node, has_flags: bool) -> Any:
     if _is_null(node):
         return None
     if has_flags and node.tag == "tag:yaml.org,2002:bool":
-        return Boolean().parse(node.value)
+        return boolean().parse(node.value)
     if node.style is None and re.fullmatch(_NUMBER_OR_BOOLEAN, node.value):
         return json.loads(node.value.lower())
     return node.value

@@ -1,32 +1,25 @@
 """An option is a dataclass field. Its keyword, flag, YAML key and row field follow from that."""
 
+import copy
 import difflib
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from engine.errors import InputError
 from engine.options.kinds import Kind
 
 
-class Unset:
-    """Marks a default that the model or the kind of request may replace.
-
-    It is still the plain number to whoever reads it, and keeps its mark through copies.
-    """
+class UnsetInt(int):
+    """A default that the model or the kind of request may replace. It is still the plain number
+    to whoever reads it, and keeps its mark through copies."""
 
 
-class UnsetInt(Unset, int):
-    pass
+class UnsetFloat(float):
+    """As UnsetInt."""
 
 
-class UnsetFloat(Unset, float):
-    pass
-
-
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     name: str
     default: Any
     kind: Kind
@@ -34,14 +27,10 @@ class Option:
     nullable: bool
 
     def check(self, value: Any) -> Any:
-        if value is None and self.nullable:
-            return None
-        if isinstance(value, Unset) and value == self.default:
+        is_unset = isinstance(value, UnsetInt | UnsetFloat) and value == self.default
+        if is_unset or value is self.default:
             return self.default
-        try:
-            return self.kind.check(value)
-        except ValueError as error:
-            raise InputError(f"{self.name} {error}") from None
+        return None if value is None and self.nullable else self.kind.check(value, self.name)
 
 
 def option(default: Any, kind: Kind, help: str, *, nullable: bool = False) -> Any:
@@ -52,7 +41,7 @@ def option(default: Any, kind: Kind, help: str, *, nullable: bool = False) -> An
 
 def borrowed(group: type["Options"], name: str, help: str | None = None) -> Any:
     """Another group's option, for a command that does not take all of that group."""
-    (found,) = (each for each in group.declared() if each.name == name)
+    found = group.declared()[name]
     return option(found.default, found.kind, help or found.help, nullable=found.nullable)
 
 
@@ -61,26 +50,40 @@ class Options:
     """A group of options, checked when it is made."""
 
     def __post_init__(self) -> None:
-        for declared in self.declared():
-            object.__setattr__(self, declared.name, declared.check(getattr(self, declared.name)))
+        self._set(vars(self))
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """As `dataclasses.replace`, but it checks only the changes: a list may be long."""
+        if strangers := changes.keys() - self.declared().keys():
+            raise TypeError(unknown_option(min(strangers), self.declared()))
+        other = copy.copy(self)
+        other._set(changes)
+        return other
 
     def is_set(self, name: str) -> bool:
-        """For an option whose default is `Unset`."""
-        return not isinstance(getattr(self, name), Unset)
+        return not isinstance(getattr(self, name), UnsetInt | UnsetFloat)
+
+    def _set(self, values: Mapping[str, Any]) -> None:
+        declared = self.declared()
+        vars(self).update({name: declared[name].check(value) for name, value in values.items()})
+        self._check_together()
+
+    def _check_together(self) -> None:
+        """For what no option can check alone."""
 
     @classmethod
     @functools.cache
-    def declared(cls) -> tuple[Option, ...]:
-        return tuple(Option(each.name, each.default, **each.metadata) for each in fields(cls))
+    def declared(cls) -> dict[str, Option]:
+        return {each.name: Option(each.name, each.default, **each.metadata) for each in fields(cls)}
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
         """Makes the group from those of `values` that belong to it."""
-        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+        return cls(**{name: values[name] for name in cls.declared() if name in values})
 
 
 def by_name(groups: Iterable[type[Options]]) -> dict[str, Option]:
-    return {each.name: each for group in groups for each in group.declared()}
+    return {name: each for group in groups for name, each in group.declared().items()}
 
 
 def unknown_option(name: str, known: Iterable[str]) -> str:

@@ -1,86 +1,88 @@
-import datetime
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime
 
 from engine.errors import InputError, warn
 from engine.options.declare import Options, option
-from engine.options.kinds import AutoOr, Boolean, Choice, Device, Integer, Kind, Text, refusal
+from engine.options.kinds import Kind, boolean, choice, integer, matching, text
 
 
-class _Date(Kind):
-    metavar = "YYYY-MM-DD"
+def _date(value: object) -> str:
+    return str(datetime.fromisoformat(str(value)).date())
 
-    def check(self, value: Any) -> str:
-        try:
-            return datetime.datetime.fromisoformat(str(value)).date().isoformat()
-        except ValueError:
-            raise refusal("a date such as 2026-01-31", value) from None
+
+def _auto_or_count(value: object) -> object:
+    return value if value == "auto" else integer(0).convert(value)
+
+
+_DATE = Kind(str, "YYYY-MM-DD", "a date such as 2026-01-31", _date)
+_DEVICE = matching(
+    "{auto,cpu,cuda,cuda:N}", "auto, cpu, cuda or cuda:N", r"auto|cpu|cuda(:(0|[1-9][0-9]?))?"
+)
+_AUTO_OR_COUNT = Kind(int, "{auto,N}", "auto or a whole number, 0 or more", _auto_or_count, int)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(Options):
     """What to load, and how to run it."""
 
-    model: str | None = option(None, Text("MODEL"), "a Hugging Face hub name or a folder; required")
-    revision: str | None = option(None, Text("REV"), "the model's branch, tag or commit on the hub")
+    model: str | None = option(None, text("MODEL"), "a Hugging Face hub name or a folder; required")
+    revision: str | None = option(None, text("REV"), "the model's branch, tag or commit on the hub")
     tokenizer: str | None = option(
-        None, Text("TOKENIZER"), "a hub name or a folder; if unset, the model's own"
+        None, text("TOKENIZER"), "a hub name or a folder; if unset, the model's own"
     )
     chat_date: str | None = option(
-        None, _Date(), "the date that a chat template is told; if unset, the day of the start"
+        None, _DATE, "the date that a chat template is told; if unset, the day of the start"
     )
     dtype: str = option(
         "auto",
-        Choice("auto", "float32", "float16", "bfloat16"),
+        choice("auto", "float32", "float16", "bfloat16"),
         "on a CPU, narrows wider weights; on a GPU, the arithmetic, where auto is the checkpoint's",
     )
     quantize: str = option(
-        "none", Choice("none", "int8"), "int8 rounds the model to 8 bits, which changes its text"
+        "none", choice("none", "int8"), "int8 rounds the model to 8 bits, which changes its text"
     )
     device: str = option(
-        "auto",
-        Device(),
-        "where to run; auto takes a GPU if there is one, and nothing needs the CPU",
+        "auto", _DEVICE, "where to run; auto takes a GPU if there is one, and nothing needs the CPU"
     )
     model_backend: str = option(
         "auto",
-        Choice("auto", "cpu", "reference", "transformers"),
+        choice("auto", "cpu", "reference", "transformers"),
         "what runs the model and its draft; a named one runs or fails",
     )
     sampler: str = option(
         "auto",
-        Choice("auto", "cpu", "cuda", "reference"),
+        choice("auto", "cpu", "cuda", "reference"),
         "the sampler's backend; a named one runs or fails",
     )
-    max_batch_size: int = option(64, Integer(1), "most sequences in one step")
+    max_batch_size: int = option(64, integer(1), "most sequences in one step")
     kv_cache_tokens: int | None = option(
-        None, Integer(1), "tokens that the cache holds; if unset, fitted to the batch and memory"
+        None, integer(1), "tokens that the cache holds; if unset, fitted to the batch and memory"
     )
     max_model_len: int | None = option(
-        None, Integer(1), "most tokens of prompt and output together; if unset, the model's limit"
+        None, integer(1), "most tokens of prompt and output together; if unset, the model's limit"
     )
-    prefix_cache: bool = option(True, Boolean(), "compute the start that prompts share only once")
+    prefix_cache: bool = option(True, boolean(), "compute the start that prompts share only once")
     draft: str | None = option(
         None,
-        Text("DRAFT"),
+        text("DRAFT"),
         "what drafts tokens: a smaller model with the same tokenizer, ngram (copies from the "
         "text so far), self (the model in 8 bits) or none",
     )
     draft_tokens: int | str = option(
-        "auto", AutoOr(Integer(0)), "tokens to draft in each step; auto drafts as many as pay"
+        "auto", _AUTO_OR_COUNT, "tokens to draft in each step; auto drafts as many as pay"
     )
     draft_quantize: str = option(
         "auto",
-        Choice("auto", "none", "int8"),
+        choice("auto", "none", "int8"),
         "as quantize, for the draft; auto is int8 where that can run",
     )
     verify: str = option(
         "exact",
-        Choice("exact", "candidates"),
+        choice("exact", "candidates"),
         "exact accepts only the model's own draw; candidates is lossy, and takes any likely one",
     )
     candidate_window: int = option(
-        5, Integer(1), "how many of the model's likeliest tokens the lossy candidates accepts"
+        5, integer(1), "how many of the model's likeliest tokens the lossy candidates accepts"
     )
 
     def require_model(self) -> None:
@@ -110,8 +112,8 @@ class EngineOptions(Options):
 
     @property
     def is_lossy(self) -> bool:
-        return (
-            self.verify == "candidates"
-            and self.draft not in (None, "none")
-            and self.draft_tokens != 0
-        )
+        return self.verify == "candidates" and self.has_draft and self.draft_tokens != 0
+
+    @property
+    def has_draft(self) -> bool:
+        return self.draft not in (None, "none")

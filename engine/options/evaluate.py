@@ -4,7 +4,7 @@ from engine.options.chat import ChatOptions
 from engine.options.command import CommandOptions
 from engine.options.declare import Options, borrowed, option
 from engine.options.input import InputOptions
-from engine.options.kinds import Boolean, Integer, Number, Text
+from engine.options.kinds import boolean, integer, number, text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,11 +13,11 @@ class PerplexityOptions(Options):
 
     input: str | None = borrowed(CommandOptions, "input", "one text; - is standard input")
     encoding: str | None = borrowed(InputOptions, "encoding")
-    limit: int | None = option(None, Integer(2), "keep only this many tokens from the start")
+    limit: int | None = option(None, integer(2), "keep only this many tokens from the start")
     stride: int | None = option(
-        None, Integer(1), "tokens from one window's start to the next; if unset, half the context"
+        None, integer(1), "tokens from one window's start to the next; if unset, half the context"
     )
-    json: bool = option(False, Boolean(), "print the result as one JSON object")
+    json: bool = option(False, boolean(), "print the result as one JSON object")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,15 +27,15 @@ class CompareOptions(ChatOptions):
     input: str | None = borrowed(CommandOptions, "input", "a file of rows to run")
     chat: bool | None = borrowed(CommandOptions, "chat")
     system: str | None = borrowed(CommandOptions, "system")
-    by: str | None = option(None, Text("NAME"), "also report each value of this column apart")
+    by: str | None = option(None, text("NAME"), "also report each value of this column apart")
     json: bool = borrowed(PerplexityOptions, "json")
-    chart: str | None = option(None, Text("FILE"), "draw the report into this .svg, .png or .pdf")
+    chart: str | None = option(None, text("FILE"), "draw the report into this .svg, .png or .pdf")
     min_identical: float | None = option(
-        None, Number(0, 1), "fail if a smaller share of the texts is identical"
+        None, number(0, 1), "fail if a smaller share of the texts is identical"
     )
     max_perplexity_change: float | None = option(
-        None, Number(0), "fail if a perplexity moves by more than this share, either way"
+        None, number(0), "fail if a perplexity moves by more than this share, either way"
     )
     min_speedup: float | None = option(
-        None, Number(0), "fail if B is less than this many times as fast as A"
+        None, number(0), "fail if B is less than this many times as fast as A"
     )

@@ -10,10 +10,9 @@ from engine.errors import InputError
 from engine.options.call import Call
 from engine.options.config_file import read_config
 from engine.options.declare import Option, Options, by_name, unknown_option
-from engine.options.kinds import Boolean, ListOf
 from engine.options.presets import locate, shipped
 from engine.options.sampling import MODEL_DEFAULTS, with_one_constraint
-from engine.options.value_file import or_its_file
+from engine.options.value_file import checked
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,7 +42,7 @@ class CommandLine:
             parser.add_argument(as_flag(name), action="append", metavar="FILE", help=helps[name])
         for title, group in groups.items():
             section = parser.add_argument_group(title)
-            for option in group.declared():
+            for option in group.declared().values():
                 section.add_argument(as_flag(option.name), **_how_to_parse(option))
 
         own = by_name(groups.values())
@@ -79,7 +78,7 @@ class CommandLine:
 
     def _checked(self, option: Option, value: Any) -> Any:
         is_none = value == [None]  # how `none` arrives for a list
-        return option.check(or_its_file(option, None if is_none else value, self.files))
+        return checked(option, None if is_none else value, self.files)
 
 
 def is_assignment(config: str) -> bool:
@@ -107,13 +106,7 @@ def _how_to_parse(option: Option) -> dict[str, Any]:
     if option.name in MODEL_DEFAULTS:
         default = f"the model's, or {default}"
     how: dict[str, Any] = {"help": f"{option.help} (default: {default})"}
-    if isinstance(kind, Boolean):
+    if kind.stores is bool:
         return how | {"action": argparse.BooleanOptionalAction}
-    if isinstance(kind, ListOf):
-        return how | {
-            "type": kind.parse,
-            "metavar": kind.item.metavar,
-            "nargs": "*",
-            "action": "extend",
-        }
-    return how | {"type": kind.parse, "metavar": kind.metavar}
+    how |= {"type": kind.parse, "metavar": kind.metavar}
+    return how | {"nargs": "*", "action": "extend"} if kind.stores is tuple else how

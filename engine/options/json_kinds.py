@@ -1,62 +1,56 @@
-"""The kinds of option that hold JSON: a schema, tools, and a chat template's variables."""
+"""The options that hold JSON: a schema, tools, and a chat template's variables.
+
+Each is stored as compact text, which cannot change, keeps the order of properties when it is
+compared, and is its own key in a cache.
+"""
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from engine.errors import one_line
-from engine.options.kinds import Kind, none_or, refusal
+from engine.errors import InputError, one_line
+from engine.options.kinds import Kind, or_none
 
 MAX_CHARACTERS = 2**20
 MAX_DEPTH = 100
+_TOO_LONG = f"may hold {MAX_CHARACTERS:,} characters at most"
 
 
-class JsonText(str):
-    """A checked value as compact JSON. Text keeps the order of properties when it is compared,
-    cannot change, and is its own key in a cache."""
-
-
-class JsonObject(Kind):
-    metavar = "{FILE,JSON}"
-    expected = "a JSON object, as a mapping or as text"
-
-    def check(self, value: Any) -> JsonText:
-        if isinstance(value, JsonText):
-            return value
+def _json(expected: str, has_shape: Callable[[Any], bool], encode: Callable[[Any], Any]) -> Kind:
+    def convert(value: Any) -> str | None:
         try:
-            given = _parsed(value) if isinstance(value, str) else value
-            if not self.has_shape(given):
-                raise refusal(self.expected, value)
-            text = _written(given)
-            _check_depth(json.loads(text), 1)
+            text = _written(_parsed(value) if isinstance(value, str) else value, encode)
+            if is_too_deep(plain := json.loads(text)):
+                raise RecursionError
         except RecursionError:
-            raise ValueError(f"may nest {MAX_DEPTH} levels at most") from None
-        return JsonText(text)
+            raise InputError(f"may nest {MAX_DEPTH} levels at most") from None
+        return text if has_shape(plain) else None
 
-    def has_shape(self, value: Any) -> bool:
-        return isinstance(value, Mapping)
-
-    def parse(self, text: str) -> Any:
-        return none_or(text)
-
-    def names_file(self, text: str) -> bool:
+    def names_file(text: str) -> bool:
         return not text.lstrip().startswith(("{", "["))
 
-
-class JsonSchema(JsonObject):
-    """What its keywords mean is for engine/structured to judge."""
+    return Kind(object, "{FILE,JSON}", expected, convert, or_none(str), names_file)
 
 
-class Tools(JsonObject):
-    expected = "a JSON list of objects, as a list or as text"
+def json_object() -> Kind:
+    return _json("a JSON object, as a mapping or as text", lambda x: type(x) is dict, _as_json)
 
-    def check(self, value: Any) -> JsonText:
-        value = value.tolist() if hasattr(value, "tolist") else value
-        return super().check([*map(_as_tool, value)] if isinstance(value, list | tuple) else value)
 
-    def has_shape(self, value: Any) -> bool:
-        return isinstance(value, list) and all(isinstance(each, Mapping) for each in value)
+def tool_list() -> Kind:
+    def has_shape(value: Any) -> bool:
+        return type(value) is list and all(type(each) is dict for each in value)
+
+    return _json("a JSON list of objects, as a list or as text", has_shape, _as_tool)
+
+
+def is_too_deep(value: Any) -> bool:
+    level: list[Any] = [[value]]
+    for _ in range(MAX_DEPTH + 1):
+        items = (item for each in level for item in (each.values() if type(each) is dict else each))
+        level = [item for item in items if type(item) in (dict, list)]
+    return bool(level)
 
 
 def _as_tool(tool: Any) -> Any:
@@ -64,67 +58,50 @@ def _as_tool(tool: Any) -> Any:
     if hasattr(tool, "model_dump"):
         return tool.model_dump(exclude_unset=True)
     if not (inspect.isfunction(tool) or inspect.ismethod(tool)):
-        return tool
+        return _as_json(tool)
     from transformers.utils import get_json_schema
 
     try:
         return get_json_schema(tool)
     except Exception as error:
-        raise ValueError(f"has a function with no schema: {one_line(error)}") from None
-
-
-def _parsed(text: str) -> Any:
-    _check_size(len(text))
-    try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}"
-        raise ValueError(f"is not valid JSON: {error.msg} ({place})") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = {}
-    for name, value in pairs:
-        if name in fields:
-            raise ValueError(f"has the key {name!r} twice in one object")
-        fields[name] = value
-    return fields
-
-
-def _written(value: Any) -> str:
-    """Piece by piece, since a mapping that holds one list many times can expand without end."""
-    encoder = json.JSONEncoder(
-        ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_json
-    )
-    pieces, size = [], 0
-    try:
-        for piece in encoder.iterencode(value):
-            pieces.append(piece)
-            size += len(piece)
-            if size > MAX_CHARACTERS:
-                break
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"must hold only what JSON can: {error}") from None
-    _check_size(size)
-    return "".join(pieces)
+        raise InputError(f"has a function with no schema: {one_line(error)}") from None
 
 
 def _as_json(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
     raise TypeError(f"it has a {type(value).__name__}")
 
 
-def _check_size(characters: int) -> None:
-    if characters > MAX_CHARACTERS:
-        raise ValueError(f"may hold {MAX_CHARACTERS:,} characters at most")
+def _parsed(text: str) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(fields := dict(pairs)) < len(pairs):
+            name = Counter(name for name, _ in pairs).most_common(1)[0][0]
+            raise InputError(f"has the key {name!r} twice in one object")
+        return fields
+
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(_TOO_LONG)
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"is not valid JSON: {error.msg} ({place})") from None
 
 
-def _check_depth(value: Any, depth: int) -> None:
-    if isinstance(value, dict | list):
-        if depth > MAX_DEPTH:
-            raise RecursionError
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_depth(item, depth + 1)
+def _written(value: Any, encode: Callable[[Any], Any]) -> str:
+    """Piece by piece, since a mapping that holds one list many times can expand without end."""
+    how: dict[str, Any] = {"ensure_ascii": False, "allow_nan": False, "separators": (",", ":")}
+    text = ""
+    try:
+        for piece in json.JSONEncoder(default=encode, **how).iterencode(value):
+            text += piece
+            if len(text) > MAX_CHARACTERS:
+                raise InputError(_TOO_LONG)
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(f"must hold only what JSON can: {error}") from None
+    return text

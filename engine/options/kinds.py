@@ -2,220 +2,135 @@
 
 import json
 import math
-import numbers
 import re
 import reprlib
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
+from numbers import Integral, Real
 from os import PathLike, fspath
 from typing import Any
 
+from engine.errors import InputError
 
-class Kind(ABC):
-    metavar = "TEXT"
-
-    @abstractmethod
-    def check(self, value: Any) -> Any:
-        """The value in its stored form. A ValueError's text completes "<option> ..."."""
-
-    def parse(self, text: str) -> Any:
-        """The value that a flag or YAML scalar spells; if none, the text, for `check` to refuse."""
-        return text
-
-    def names_file(self, text: str) -> bool:
-        """Whether this text of a flag or a config is the path of the value, and not the value."""
-        return False
-
-
-def refusal(expected: str, value: object) -> ValueError:
-    return ValueError(f"must be {expected}, not {reprlib.repr(value)}")
-
-
-def none_or(text: str) -> str | None:
-    return None if text.lower() in ("none", "null") else text
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
-class Number(Kind):
-    low: float
-    high: float = math.inf
-    metavar = "X"
+class Kind:
+    stores: type  # `object` is any JSON, as text
+    metavar: str
+    expected: str  # completes "<option> must be"
+    convert: Callable[[Any], Any]  # to the stored form; a bad value gives None, or raises
+    read: Callable[[str], Any] = str  # the value that a flag or a YAML scalar spells
+    names_file: Callable[[str], bool] = lambda _: False  # whether such text is the value's path
+    item: "Kind | None" = None  # of a list or a mapping
 
-    def check(self, value: Any) -> float:
-        # Converted first, since NumPy would round the bounds to a narrow float's own type.
-        with suppress(OverflowError):
-            if _is_number(value) and math.isfinite(value) and self.low <= float(value) <= self.high:
-                return float(value)
-        if self.high == math.inf:
-            raise refusal(f"a finite number, {self.low:g} or more", value)
-        raise refusal(f"a number from {self.low:g} to {self.high:g}", value)
+    def check(self, value: Any, lead: str) -> Any:
+        """A refusal starts with `lead`."""
+        try:
+            stored = self.convert(value)
+        except InputError as error:
+            raise InputError(f"{lead} {error}") from None
+        except (ValueError, TypeError, LookupError, OverflowError):
+            stored = None
+        if stored is None:
+            raise InputError(f"{lead} must be {self.expected}, not {reprlib.repr(value)}")
+        return stored
 
     def parse(self, text: str) -> Any:
+        """Text that spells no value is left for `check` to refuse."""
         try:
-            return float(text)
-        except ValueError:
+            return self.read(text)
+        except (ValueError, LookupError, RecursionError):
             return text
 
 
-@dataclass(frozen=True)
-class Integer(Kind):
-    low: int
-    high: float = math.inf
-    metavar = "N"
+def or_none(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    return lambda text: None if text.lower() in ("none", "null") else read(text)
 
-    def check(self, value: Any) -> int:
+
+def _is(kind: type, value: object) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def boolean() -> Kind:
+    def convert(value: Any) -> bool | None:
+        return value if type(value) is bool else None
+
+    return Kind(bool, "", "true or false", convert, lambda text: _BOOLEANS[text.lower()])
+
+
+def number(low: float, high: float = math.inf) -> Kind:
+    def convert(value: Any) -> float | None:
+        is_finite = _is(Real, value) and math.isfinite(value)
+        return float(value) if is_finite and low <= float(value) <= high else None
+
+    bounded, unbounded = f"a number from {low:g} to {high:g}", f"a finite number, {low:g} or more"
+    return Kind(float, "X", bounded if high < math.inf else unbounded, convert, float)
+
+
+def integer(low: int, high: float = math.inf) -> Kind:
+    def convert(value: Any) -> int | None:
         # A table with empty cells exports its whole numbers as 5.0.
-        is_whole_float = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-        is_whole = is_whole_float or (_is_number(value) and isinstance(value, numbers.Integral))
-        if is_whole and self.low <= int(value) <= self.high:
-            return int(value)
-        if self.high == math.inf:
-            raise refusal(f"a whole number, {self.low} or more", value)
-        raise refusal(f"a whole number from {self.low} to {self.high}", value)
+        is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        is_whole = is_whole or _is(Integral, value)
+        return int(value) if is_whole and low <= int(value) <= high else None
 
-    def parse(self, text: str) -> Any:
-        try:
-            return int(text)
-        except ValueError:
-            return none_or(text)
+    bounds = f" from {low} to {high}" if high < math.inf else f", {low} or more"
+    return Kind(int, "N", f"a whole number{bounds}", convert, or_none(int))
 
 
-@dataclass(frozen=True)
-class AutoOr(Kind):
-    number: Integer
-    metavar = "{auto,N}"
+def text(metavar: str = "TEXT", may_be_empty: bool = False, longest: float = math.inf) -> Kind:
+    def convert(value: Any) -> str | None:
+        value = fspath(value) if isinstance(value, PathLike) else value
+        if isinstance(value, str) and len(value) > longest:
+            raise InputError(f"may hold {longest:,} characters at most")
+        return value if isinstance(value, str) and (value or may_be_empty) else None
 
-    def check(self, value: Any) -> int | str:
-        if isinstance(value, str) and value == "auto":
-            return value
-        try:
-            return self.number.check(value)
-        except ValueError as error:
-            raise ValueError(str(error).replace("must be", "must be auto or", 1)) from None
-
-    def parse(self, text: str) -> Any:
-        return self.number.parse(text)
+    return Kind(str, metavar, "text" if may_be_empty else "text that is not empty", convert)
 
 
-class Boolean(Kind):
-    def check(self, value: Any) -> bool:
-        if isinstance(value, bool):
-            return value
-        raise refusal("true or false", value)
-
-    def parse(self, text: str) -> Any:
-        words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-        return words.get(text.lower(), text)
-
-
-@dataclass(frozen=True)
-class Text(Kind):
-    metavar: str = "TEXT"
-    may_be_empty: bool = False
-    longest: float = math.inf
-
-    def check(self, value: Any) -> str:
-        text = fspath(value) if isinstance(value, PathLike) else value
-        if isinstance(text, str) and len(text) > self.longest:
-            raise ValueError(f"may hold {self.longest:,} characters at most")
-        if isinstance(text, str) and (text or self.may_be_empty):
-            return text
-        raise refusal("text" if self.may_be_empty else "text that is not empty", value)
-
-
-class Choice(Kind):
-    def __init__(self, *words: str) -> None:
-        self.words = words
-        self.metavar = "{" + ",".join(words) + "}"
-
-    def check(self, value: Any) -> str:
+def matching(metavar: str, expected: str, pattern: str) -> Kind:
+    def convert(value: Any) -> str | None:
         word = str(value).removeprefix("torch.")  # so that torch.float16 names itself
-        if word in self.words:
-            return word
-        raise refusal("one of " + ", ".join(self.words), value)
+        return word if re.fullmatch(pattern, word) else None
+
+    return Kind(str, metavar, expected, convert)
 
 
-class Device(Kind):
-    metavar = "{auto,cpu,cuda,cuda:N}"
-
-    def check(self, value: Any) -> str:
-        if re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", str(value)):
-            return str(value)
-        raise refusal("auto, cpu, cuda or cuda:N", value)
+def choice(*words: str) -> Kind:
+    return matching("{" + ",".join(words) + "}", f"one of {', '.join(words)}", "|".join(words))
 
 
-class _Checked(tuple[Any, ...]):
-    """Remembers the kind that it passed, so that `replace` does not read a long list again."""
-
-    kind: Kind | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, (tuple(self),)
-
-
-@dataclass(frozen=True)
-class ListOf(Kind):
+def list_of(item: Kind, may_be_empty: bool = True, most: int | None = None) -> Kind:
     """Stored as a tuple. A lone value is a list of one."""
 
-    item: Kind
-    may_be_empty: bool = True
-    most: int | None = None
-
-    def check(self, value: Any) -> tuple[Any, ...]:
-        if isinstance(value, _Checked) and value.kind is self:
-            return value
+    def convert(value: Any) -> tuple[Any, ...]:
         value = value.tolist() if hasattr(value, "tolist") else value
-        if value is None:
-            value = ()
-        elif isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-            value = (value,)
-        try:
-            items = _Checked(map(self.item.check, islice(value, self.most and self.most + 1)))
-        except ValueError as error:
-            raise ValueError(f"has a bad entry: each {error}") from None
-        if not items and not self.may_be_empty:
-            raise ValueError("must not be empty")
-        if self.most and len(items) > self.most:
-            raise ValueError(f"may have {self.most:,} entries at most")
-        items.kind = self
-        return items
+        if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+            value = () if value is None else (value,)
+        items = [item.check(x, "has a bad entry: each") for x in islice(value, most and most + 1)]
+        if not items and not may_be_empty:
+            raise InputError("must not be empty")
+        if most and len(items) > most:
+            raise InputError(f"may have {most:,} entries at most")
+        return tuple(items)
 
-    def parse(self, text: str) -> Any:
-        return self.item.parse(text)
+    return Kind(tuple, item.metavar, "a list", convert, item.read, item=item)
 
 
-@dataclass(frozen=True)
-class IdMap(Kind):
-    """Token ids to numbers. An id may come as text, since JSON has no other keys."""
+def id_map(key: Kind, item: Kind) -> Kind:
+    """An id may come as text, since JSON has no other keys."""
 
-    key: Kind
-    item: Kind
-    metavar = "JSON"
-
-    def check(self, value: Any) -> dict[int, float]:
+    def convert(value: Any) -> dict[int, float] | None:
         if not isinstance(value, Mapping):
-            raise refusal('a mapping of token ids to numbers, such as {"198": -5}', value)
-        checked = {}
-        for key, item in value.items():
-            try:
-                token_id = self.key.check(self.key.parse(key) if isinstance(key, str) else key)
-            except ValueError as error:
-                raise ValueError(f"has a bad token id: each {error}") from None
-            try:
-                checked[token_id] = self.item.check(item)
-            except ValueError as error:
-                raise ValueError(f"for token {token_id} {error}") from None
-        return checked
+            return None
+        keys = (key.parse(each) if isinstance(each, str) else each for each in value)
+        ids = (key.check(each, "has a bad token id: each") for each in keys)
+        return {
+            n: item.check(x, f"for token {n}") for n, x in zip(ids, value.values(), strict=True)
+        }
 
-    def parse(self, text: str) -> Any:
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            return none_or(text)
+    expected = 'a mapping of token ids to numbers, such as {"198": -5}'
+    return Kind(dict, "JSON", expected, convert, or_none(json.loads), item=item)

@@ -1,18 +1,18 @@
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from engine.errors import InputError
 from engine.options.declare import Options, UnsetFloat, UnsetInt, option
-from engine.options.json_kinds import JsonSchema
-from engine.options.kinds import Boolean, IdMap, Integer, ListOf, Number, Text
+from engine.options.json_kinds import json_object
+from engine.options.kinds import boolean, id_map, integer, list_of, number, text
 
-CONSTRAINTS = ("json_schema", "regex", "choices")  # of the text; a request has one at most
+CONSTRAINTS = ("json_schema", "regex", "choices")  # a request has one at most
 DRAW_OPTIONS = ("temperature", "top_k", "top_p", "min_p")  # tuned together, so set as a whole
 MODEL_DEFAULTS = (*DRAW_OPTIONS, "repetition_penalty")  # what a generation config may give
 TRANSFORMERS_TOP_K = 50  # what Transformers takes if neither the call nor the model sets one
-_TOKEN_ID = Integer(0)
-_SHIFT = Number(-1e6, 1e6)
+_TOKEN_ID = integer(0)
+_SHIFT = number(-1e6, 1e6)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,24 +20,24 @@ class SamplingParams(Options):
     """How one request draws its tokens and when it stops. A bad setting raises ValueError."""
 
     temperature: float = option(
-        UnsetFloat(1), Number(0), "divides the logits; 0 takes the likeliest token"
+        UnsetFloat(1), number(0), "divides the logits; 0 takes the likeliest token"
     )
     top_k: int = option(
-        UnsetInt(0), Integer(-1), "keep exactly this many tokens; 0 or -1 keeps all"
+        UnsetInt(0), integer(-1), "keep exactly this many tokens; 0 or -1 keeps all"
     )
     top_p: float = option(
         UnsetFloat(1),
-        Number(0, 1),
+        number(0, 1),
         "keep the fewest tokens that hold this share of what top_k kept",
     )
     min_p: float = option(
         UnsetFloat(0),
-        Number(0, 1),
+        number(0, 1),
         "drop tokens below this fraction of the likeliest one's probability",
     )
     repetition_penalty: float = option(
         UnsetFloat(1),
-        Number(1e-6, 1e6),
+        number(1e-6, 1e6),
         "above 1, discourages every token of the prompt and output",
     )
     frequency_penalty: float = option(
@@ -47,57 +47,58 @@ class SamplingParams(Options):
         0.0, _SHIFT, "taken from a logit once if its token is in the output"
     )
     logit_bias: Mapping[int, float] | None = option(
-        None, IdMap(_TOKEN_ID, _SHIFT), "added to the logits of these token ids"
+        None, id_map(_TOKEN_ID, _SHIFT), "added to the logits of these token ids"
     )
     allowed_token_ids: Sequence[int] | None = option(
-        None, ListOf(_TOKEN_ID, may_be_empty=False), "draw only these tokens"
+        None, list_of(_TOKEN_ID, may_be_empty=False), "draw only these tokens"
     )
-    banned_token_ids: Sequence[int] = option((), ListOf(_TOKEN_ID), "never draw these tokens")
+    banned_token_ids: Sequence[int] = option((), list_of(_TOKEN_ID), "never draw these tokens")
     seed: int | None = option(
-        None, Integer(0, 2**64 - 1), "names the text; if unset, random, or 0 for an input file"
+        None,
+        integer(0, 2**64 - 1),
+        "makes the text reproducible; if unset, random, or 0 for an input file",
     )
-    n: int = option(1, Integer(1, 65536), "samples for each prompt")
+    n: int = option(1, integer(1, 65536), "samples for each prompt")
     max_tokens: int | None = option(
         UnsetInt(128),
-        Integer(0),
+        integer(0),
         "most tokens to generate; none is no limit but the context, "
         "as is the default for a chat or a constrained text",
         nullable=True,
     )
-    min_tokens: int = option(0, Integer(0), "tokens to generate before anything can stop the text")
+    min_tokens: int = option(0, integer(0), "tokens to generate before anything can stop the text")
     stop: Sequence[str] = option(
-        (), ListOf(Text(longest=4096), most=1024), "end the text just before one of these"
+        (), list_of(text(longest=4096), most=1024), "end the text just before one of these"
     )
-    stop_token_ids: Sequence[int] = option((), ListOf(_TOKEN_ID), "end on one of these tokens")
+    stop_token_ids: Sequence[int] = option((), list_of(_TOKEN_ID), "end on one of these tokens")
     stop_loops: bool | None = option(
-        None, Boolean(), "end a text that repeats one pattern; if unset, where it has no max_tokens"
+        None, boolean(), "end a text that repeats one pattern; if unset, where it has no max_tokens"
     )
-    ignore_eos: bool = option(False, Boolean(), "treat the model's end tokens as ordinary ones")
-    skip_special_tokens: bool = option(True, Boolean(), "leave special tokens out of the text")
+    ignore_eos: bool = option(False, boolean(), "treat the model's end tokens as ordinary ones")
+    skip_special_tokens: bool = option(True, boolean(), "leave special tokens out of the text")
     logprobs: int | None = option(
-        None, Integer(0), "report each chosen token's logprob, and this many of the best"
+        None, integer(0), "report each chosen token's logprob, and this many of the best"
     )
-    prompt_logprobs: int | None = option(None, Integer(0), "the same for the prompt's tokens")
+    prompt_logprobs: int | None = option(None, integer(0), "the same for the prompt's tokens")
     json_schema: Mapping[str, Any] | str | None = option(
-        None, JsonSchema(), "write JSON that fits this schema"
+        None, json_object(), "write JSON that fits this schema"
     )
     regex: str | None = option(
-        None, Text("REGEX", longest=65_536), "write text that matches this as a whole"
+        None, text("REGEX", longest=65_536), "write text that matches this as a whole"
     )
     choices: Sequence[str] | None = option(
         None,
-        ListOf(Text(longest=4096), may_be_empty=False, most=10_000),
+        list_of(text(longest=4096), may_be_empty=False, most=10_000),
         "write exactly one of these",
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_together(self) -> None:
         if len(names := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
             raise InputError(f"{' and '.join(names)} are set; a request takes one of them at most")
 
     def overridden(self, changes: Mapping[str, Any]) -> Self:
         """With a row's settings over these."""
-        return replace(self, **with_one_constraint(changes))
+        return self.changed(with_one_constraint(changes))
 
     def taken_from(self, model_defaults: Mapping[str, float]) -> dict[str, float]:
         """Those of a generation config's settings that apply."""
@@ -126,6 +127,6 @@ class SamplingParams(Options):
 
 
 def with_one_constraint(changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Later settings to lay over earlier ones. A form among them unsets the earlier form."""
+    """Settings to lay over earlier ones. A constraint among them unsets the earlier one."""
     sets_constraint = any(changes.get(name) is not None for name in CONSTRAINTS)
     return {**dict.fromkeys(CONSTRAINTS if sets_constraint else ()), **changes}

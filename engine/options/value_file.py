@@ -8,22 +8,22 @@ from typing import Any
 
 from engine.errors import InputError
 from engine.options.declare import Option
-from engine.options.json_kinds import MAX_CHARACTERS, JsonObject
+from engine.options.json_kinds import MAX_CHARACTERS
 
 _MAX_BYTES = 4 * MAX_CHARACTERS
 
 
-def or_its_file(option: Option, value: Any, files: list[str]) -> Any:
+def checked(option: Option, value: Any, files: list[str]) -> Any:
     """The value, or that in the file that it names, which `files` then gains."""
     if not (isinstance(value, str) and option.kind.names_file(value)):
-        return value
+        return option.check(value)
     files.append(value)
     try:
         with open(value, "rb") as file:
             data = file.read(_MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
-        what = "JSON" if isinstance(option.kind, JsonObject) else "a Jinja template"
+        what = "JSON" if option.kind.stores is object else "a Jinja template"
         raise InputError(
             f"{option.name} is neither {what} nor a file that opens: {value[:200]}: {cause}"
         ) from None

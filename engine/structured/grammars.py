@@ -4,8 +4,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from engine.errors import InputError
-from engine.extras import require_extra
+from engine.errors import InputError, require_extra
 from engine.options.sampling import SamplingParams
 from engine.structured.constraint import Grammar
 

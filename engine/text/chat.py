@@ -52,7 +52,7 @@ class ChatEncoder:
         def render(change: Callable[[str], str]) -> str:
             return template.render(
                 map_texts(change, messages),
-                tools=map_texts(change, options.tool_list),
+                tools=map_texts(change, options.offered_tools),
                 documents=map_texts(change, template.variables.get("documents")),
                 continue_final_message=continues,
                 add_generation_prompt=not continues if opens is None else opens,
@@ -61,7 +61,7 @@ class ChatEncoder:
         return self._guards(guarded, template.text).encode(render, check)
 
     def _prepare(self, options: ChatOptions) -> _Prepared:
-        text = choose_template(self._tokenizer, options.chat_template, options.tool_list)
+        text = choose_template(self._tokenizer, options.chat_template, options.offered_tools)
         variables = str(options.chat_template_kwargs or "{}")
         return self._probed(text, variables, options.special_tokens_in_messages)
 
@@ -93,7 +93,7 @@ def _probe(
 
 
 def _warnings(template: ChatTemplate, messages: list[Message], options: ChatOptions) -> list[str]:
-    given = [*template.variables, *["tools"] * bool(options.tool_list)]
+    given = [*template.variables, *["tools"] * bool(options.offered_tools)]
     given += ["tool_calls"] * any("tool_calls" in each for each in messages)
     doubts = [
         f"the chat template does not read {name:.80}, so the model does not see it"

@@ -21,7 +21,7 @@ from tests.command import run
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "engine.generate"]
-OPTIONS = [option for group in Call.groups().values() for option in group.declared()]
+OPTIONS = [*by_name(Call.groups().values()).values()]
 
 
 def test_the_readmes_command_streams_gpt2_with_a_draft_and_the_native_sampler(gpt2):

@@ -9,8 +9,6 @@ from types import MappingProxyType
 
 import pytest
 
-from engine.options import json_kinds as schema
-from engine.options import kinds
 from engine.options.flags import CommandLine
 from engine.options.sampling import SamplingParams
 
@@ -42,16 +40,13 @@ def test_a_schema_is_plain_data_in_which_order_counts():
     assert replace(params, json_schema=json.dumps(SCHEMA, sort_keys=True)) != params
 
 
-def test_replace_reads_no_schema_or_list_again(monkeypatch):
-    held = [SamplingParams(json_schema=SCHEMA), SamplingParams(choices=["a"], stop=["b"])]
-    with pytest.raises(ValueError, match="stop_token_ids has a bad entry"):
-        replace(held[1], stop_token_ids=held[1].stop)
-    monkeypatch.delattr(schema, "json")
-    monkeypatch.setattr(kinds.Text, "check", None)
-    assert [replace(params, seed=1).constraint_name for params in held] == [
-        "json_schema",
-        "choices",
-    ]
+def test_a_change_checks_no_other_schema_or_list_again():
+    for params in SamplingParams(json_schema=SCHEMA), SamplingParams(choices=["a"]):
+        name, changed = params.constraint_name, params.overridden({"seed": 1})
+        assert (changed.seed, params.seed) == (1, None)
+        assert getattr(changed, name) is getattr(params, name)
+        with pytest.raises(ValueError, match="stop_token_ids has a bad entry"):
+            params.overridden({"stop_token_ids": ["b"]})
 
 
 def doubled(times):

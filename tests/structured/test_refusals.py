@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field, TypeAdapter
 
-from engine import SamplingParams, extras
+from engine import SamplingParams, errors
 from engine.modeling.checkpoint import Checkpoint
 from engine.sampling.transformers import sampler
 from engine.structured import sandbox
@@ -254,7 +254,7 @@ def test_the_command_refuses_a_schema_before_it_loads_weights(target, tmp_path, 
 
 
 def test_a_missing_extra_is_named(target, monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda _: None)
+    monkeypatch.setattr(errors, "find_spec", lambda _: None)
     assert "scripts/setup structured" in error_of(tiny.load(target), choices=["a"])
 
 

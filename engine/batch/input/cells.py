@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from engine.batch.input.lines import parse_json
-from engine.errors import InputError
+from engine.errors import InputError, restated
 from engine.options.declare import Option
-from engine.options.kinds import Boolean, IdMap, Integer, Kind, ListOf, Number, Text
+from engine.options.kinds import Kind
 
 NOT_SET = object()
 
@@ -22,22 +22,20 @@ def read_setting(option: Option, value: Any, is_cell: bool, decimal_comma: bool 
     if value is None or value == "":
         return NOT_SET
     kind = option.kind
-    if isinstance(kind, IdMap) and (isinstance(value, dict) or value == []):
+    if kind.stores is dict and (isinstance(value, dict) or value == []):
         # Arrow gives each row the keys of all rows, and an empty map as a list.
         return {key: item for key, item in dict(value).items() if item is not None}
     if not isinstance(value, str):
         return value
     text = value.strip()
-    try:
-        if isinstance(kind, ListOf) and isinstance(kind.item, Text):
+    with restated(f"{option.name}: "):
+        if kind.item and kind.item.stores is str:
             return _texts(value) if is_cell else value
-        if isinstance(kind, Text):
+        if kind.stores is str:
             return value
         if text.lower() in ("", "null") or (text.lower() == "none" and not option.nullable):
             return NOT_SET
         return _parse(kind, text, decimal_comma)
-    except InputError as error:
-        raise InputError(f"{option.name}: {error}") from None
 
 
 def _texts(cell: str) -> Any:
@@ -53,18 +51,16 @@ def _texts(cell: str) -> Any:
 
 
 def _parse(kind: Kind, text: str, decimal_comma: bool | None) -> Any:
-    if isinstance(kind, ListOf | IdMap) and text.startswith(("[", "{")):
+    if kind.item and text.startswith(("[", "{")):
         return parse_json(text)
-    if isinstance(kind, Boolean):
+    if kind.stores is bool:
         return kind.parse({"1": "true", "0": "false"}.get(text, text))
-    if isinstance(kind, Integer):
+    if kind.stores is int:
         return _whole_number(kind, text, decimal_comma)
-    if isinstance(kind, Number):
-        return _fraction(text)
-    return kind.parse(text)
+    return _fraction(text) if kind.stores is float else kind.parse(text)
 
 
-def _whole_number(kind: Integer, text: str, decimal_comma: bool | None) -> Any:
+def _whole_number(kind: Kind, text: str, decimal_comma: bool | None) -> Any:
     if grouped := _THOUSANDS.fullmatch(text):
         mark = grouped[1]
         may_be_decimal = mark in ".," and not grouped[2]

@@ -62,7 +62,7 @@ class Columns:
             self._prompts = {name: name for name in PROMPT_FIELDS}
         self._id = options.id_column or "id"
         taken = {_key(name) for name in [self._id, *self._prompts.values()]}
-        declared = [*(each.name for each in SamplingParams.declared()), *CHAT_SETTINGS]
+        declared = [*SamplingParams.declared(), *CHAT_SETTINGS]
         self._declared = [name for name in declared if name not in {*taken, *data_columns}]
         self._settings = self._declared if options.reads_settings else []
         self._read = taken | set(self._settings)

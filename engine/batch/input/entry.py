@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from engine.options.json_kinds import MAX_DEPTH
+
 MAX_ROW = 2**24  # characters; a prompt of a million tokens has about a quarter of that
 TOO_LONG = f"the row is too long: the limit is {MAX_ROW:,} characters"
 
-MAX_DEPTH = 100
 TOO_DEEP = f"nested too deeply: the limit is {MAX_DEPTH} levels"
 
 

@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from engine.batch.input.entry import MAX_DEPTH, TOO_DEEP, Entry
+from engine.batch.input.entry import TOO_DEEP, Entry
 from engine.batch.input.source import Source
 from engine.errors import InputError
+from engine.options.json_kinds import MAX_DEPTH, is_too_deep
 
 
 def read_text(source: Source) -> Iterator[Entry]:
@@ -40,21 +41,9 @@ def parse_json(text: str) -> Any:
         raise InputError("not valid JSON: a number has thousands of digits") from None
     except RecursionError:
         raise InputError(TOO_DEEP) from None
-    if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
+    if text.count("[") + text.count("{") > MAX_DEPTH and is_too_deep(value):
         raise InputError(TOO_DEEP)
     return value
-
-
-def _is_too_deep(value: Any) -> bool:
-    level: list[Any] = [[value]]
-    for _ in range(MAX_DEPTH + 1):
-        level = [
-            item
-            for each in level
-            for item in (each.values() if type(each) is dict else each)
-            if type(item) in (dict, list)
-        ]
-    return bool(level)
 
 
 def _filled_lines(source: Source) -> Iterator[tuple[int, str, str | None]]:

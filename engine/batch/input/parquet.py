@@ -8,8 +8,7 @@ from engine.batch.input.columns import Columns
 from engine.batch.input.entry import MAX_ROW, TOO_LONG, Entry, Reading
 from engine.batch.input.parquet_pages import page_sizes
 from engine.batch.input.values import typed_entry
-from engine.errors import InputError, one_line
-from engine.extras import require_extra
+from engine.errors import InputError, one_line, require_extra
 
 _BATCH = 128
 _MAX_PAGES = 2**28  # bytes; writers aim at 2**20 for one

@@ -13,7 +13,7 @@ from engine.batch.input.lines import parse_json
 from engine.batch.input.template import Template
 from engine.batch.input.values import plain, typed_entry, without_nulls
 from engine.batch.openai.requests import DEFAULT_ENDPOINT, fill, is_request
-from engine.errors import InputError
+from engine.errors import InputError, restated
 from engine.options.command import CommandOptions
 from engine.options.declare import by_name
 from engine.options.input import InputOptions
@@ -21,7 +21,7 @@ from engine.options.sampling import SamplingParams
 from engine.options.seeds import row_seed
 from engine.text.messages import Conversation
 
-_IF_DATA = "(if it is no setting, give --no-row-settings)"
+_IF_DATA = " (if it is no setting, give --no-row-settings)"
 
 
 class RowMaker:
@@ -37,8 +37,6 @@ class RowMaker:
         self._options = options
         self._job_seed = defaults.seed or 0
         self._unseeded = replace(defaults, seed=None)
-        self._last_changes: dict[str, Any] = {}
-        self._last_params = self._unseeded
         self._declared = by_name([SamplingParams, CommandOptions])
 
     def row(self, fields: Mapping[str, Any], place: str, default_id: RowId) -> InputRow:
@@ -66,7 +64,7 @@ class RowMaker:
         except InputError as error:
             row.error = str(error)
         if row.params.seed is None:
-            row.params = _with_seed(row.params, row_seed(self._job_seed, row.id))
+            row.params = row.params.changed({"seed": row_seed(self._job_seed, row.id)})
         return row
 
     def _fill(self, row: InputRow, entry: Entry) -> None:
@@ -77,7 +75,10 @@ class RowMaker:
         if roles.id is not None:
             row.id = _checked_id(fields[roles.id], row.id)
         of_chat = {name: roles.settings[name] for name in CHAT_SETTINGS if name in roles.settings}
-        self._set(row, entry, {n: c for n, c in roles.settings.items() if n not in of_chat})
+        with restated(after=_IF_DATA):
+            for names in (["seed"], ["n"], roles.settings.keys() - {"seed", "n", *of_chat}):
+                if own := {name: at for name, at in roles.settings.items() if name in names}:
+                    row.params = row.params.overridden(self._settings(entry, own))
         template = self.columns.template
         prompt = _filled(template, fields, roles) if template else self._prompt(entry, roles)
 
@@ -86,42 +87,22 @@ class RowMaker:
             is_chat = is_chat or fields[of_chat["system"]] not in (None, "")
         if isinstance(prompt, str) and is_chat:
             prompt = _as_chat(prompt, self._command)
-        if isinstance(prompt, Conversation):
-            prompt = self._with_own_options(prompt, entry, of_chat) if of_chat else prompt
-        else:  # nothing reads these, so they are data
+        if not isinstance(prompt, Conversation):  # nothing reads these, so they are data
             row.extra |= plain({column: fields[column] for column in of_chat.values()})
+        elif of_chat:
+            with restated(after=_IF_DATA):
+                changes = self._settings(entry, of_chat)
+                system = self._declared["system"].check(changes.pop("system", prompt.system))
+                prompt = Conversation(prompt.messages, system, prompt.options.overridden(changes))
         row.prompt = prompt
 
-    def _with_own_options(
-        self, chat: Conversation, entry: Entry, columns: dict[str, str]
-    ) -> Conversation:
-        changes: dict[str, Any] = {}
-        try:
-            self._read_settings(entry, columns, changes)
-            system = changes.pop("system", chat.system)
-            return Conversation(chat.messages, system, chat.options.overridden(changes))
-        except InputError as error:
-            raise InputError(f"{error} {_IF_DATA}") from None
-
-    def _read_settings(self, entry: Entry, columns: dict[str, str], into: dict[str, Any]) -> None:
-        how = entry.is_cells, self._options.decimal_comma
-        for name in sorted(columns, key=lambda name: (name != "seed", name != "n")):
-            option, given = self._declared[name], entry.fields[columns[name]]
-            value = read_setting(option, without_nulls(given) if entry.is_typed else given, *how)
-            if value is not NOT_SET:
-                into[name] = option.check(value)
-
-    def _set(self, row: InputRow, entry: Entry, columns: dict[str, str]) -> None:
-        changes: dict[str, Any] = {}
-        try:
-            self._read_settings(entry, columns, changes)
-            if changes != self._last_changes:  # rows often repeat their settings
-                self._last_params, self._last_changes = row.params.overridden(changes), changes
-            row.params = self._last_params
-        except InputError as error:
-            kept = {name: changes[name] for name in ("seed", "n") if name in changes}
-            row.params = replace(row.params, **kept)
-            raise InputError(f"{error} {_IF_DATA}") from None
+    def _settings(self, entry: Entry, columns: dict[str, str]) -> dict[str, Any]:
+        how, settings = (entry.is_cells, self._options.decimal_comma), {}
+        for name, column in columns.items():
+            given = without_nulls(entry.fields[column]) if entry.is_typed else entry.fields[column]
+            if (value := read_setting(self._declared[name], given, *how)) is not NOT_SET:
+                settings[name] = value
+        return settings
 
     def _prompt(self, entry: Entry, roles: Roles) -> object:
         values = {name: entry.fields[column] for name, column in roles.prompts.items()}
@@ -168,13 +149,6 @@ def _conversation(messages: object, command: CommandOptions) -> Conversation:
     return Conversation(messages, command.system, command.chat_options)
 
 
-def _with_seed(params: SamplingParams, seed: int) -> SamplingParams:
-    """`replace` would check every setting again, which takes longer than reading the row."""
-    seeded = object.__new__(SamplingParams)
-    vars(seeded).update(vars(params), seed=seed)
-    return seeded
-
-
 def _checked_id(value: Any, default: RowId) -> RowId:
     if value is None or (isinstance(value, str) and not value.strip()):
         return default
@@ -197,10 +171,8 @@ def _filled(template: Template, fields: dict[str, Any], roles: Roles) -> str:
 
 
 def _listed(name: str, value: Any) -> list[Any]:
-    try:
+    with restated(f"{name} must be a list, and its text is "):
         listed = parse_json(value) if isinstance(value, str) else value
-    except InputError as error:
-        raise InputError(f"{name} must be a list, and its text is {error}") from None
     if not isinstance(listed, list):
         raise InputError(f"{name} must be a list")
     return listed

@@ -6,8 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from engine.batch.input.entry import MAX_DEPTH, TOO_DEEP, Entry
+from engine.batch.input.entry import TOO_DEEP, Entry
 from engine.errors import InputError
+from engine.options.json_kinds import MAX_DEPTH
 
 
 def typed_entry(place: str, fields: Mapping[str, Any]) -> Entry:

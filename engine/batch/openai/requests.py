@@ -3,7 +3,6 @@
 import json
 import reprlib
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from engine.batch.input.input_row import InputRow
@@ -11,8 +10,8 @@ from engine.batch.input.values import plain
 from engine.errors import InputError
 from engine.options.chat import ROW_CHAT_OPTIONS
 from engine.options.command import CommandOptions
-from engine.options.declare import Option, unknown_option
-from engine.options.kinds import Boolean, Integer, Kind
+from engine.options.declare import unknown_option
+from engine.options.kinds import Kind, boolean, integer
 from engine.options.sampling import CONSTRAINTS, SamplingParams
 from engine.text.messages import Conversation
 
@@ -21,7 +20,7 @@ COMPLETIONS = "/v1/completions"
 DEFAULT_ENDPOINT = CHAT
 
 _ENVELOPE = ("custom_id", "method", "url", "body")
-_SETTINGS = {option.name: option for option in SamplingParams.declared()}
+_SETTINGS = SamplingParams.declared()
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -89,10 +88,10 @@ def fill(row: InputRow, fields: Mapping[str, Any], command: CommandOptions) -> N
         settings |= _take_chat_logprobs(body, row.params.logprobs)
     else:
         row.prompt = _one_prompt(body.pop("prompt", None))
-        row.echo = _take(body, "echo", Boolean()) or False
+        row.echo = _take(body, "echo", boolean()) or False
         if body.get("logprobs") is False:
             body["logprobs"] = None
-    best_of = _take(body, "best_of", Integer(1))
+    best_of = _take(body, "best_of", integer(1))
     for name in body:
         if name not in _SETTINGS:
             raise InputError(
@@ -106,7 +105,7 @@ def fill(row: InputRow, fields: Mapping[str, Any], command: CommandOptions) -> N
         raise InputError(
             f"prompt_logprobs is not supported; use echo and logprobs on {COMPLETIONS}"
         )
-    row.params = replace(params, prompt_logprobs=params.logprobs) if row.echo else params
+    row.params = params.changed({"prompt_logprobs": params.logprobs}) if row.echo else params
 
 
 def _open_envelope(row: InputRow, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,7 +141,7 @@ def _drop_unused(body: dict[str, Any], endpoint: str) -> None:
 
 def _take_seed(body: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's seeds are signed, and ours are the same 64 bits."""
-    seed = _take(body, "seed", Integer(-(2**63), 2**64 - 1))
+    seed = _take(body, "seed", integer(-(2**63), 2**64 - 1))
     return {} if seed is None else {"seed": seed % 2**64}
 
 
@@ -192,7 +191,7 @@ def _take_chat_options(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def _take_chat_logprobs(body: dict[str, Any], default: int | None) -> dict[str, Any]:
-    wanted = _take(body, "logprobs", Boolean())
+    wanted = _take(body, "logprobs", boolean())
     count = _take(body, "top_logprobs", _SETTINGS["logprobs"].kind)
     if wanted or (wanted is None and default is not None):
         return {"logprobs": (default or 0) if count is None else count}
@@ -240,7 +239,7 @@ def _set_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def _take(body: dict[str, Any], name: str, kind: Kind) -> Any:
     """Removes a field and checks it. None if it is not set."""
-    return Option(name, None, kind, "", nullable=True).check(body.pop(name, None))
+    return None if (value := body.pop(name, None)) is None else kind.check(value, name)
 
 
 def _wrong(name: str, expected: str, value: object) -> InputError:

@@ -18,9 +18,10 @@ import pytest
 
 from engine import SamplingParams
 from engine.batch.input import json_array, parquet
-from engine.batch.input.entry import MAX_DEPTH, MAX_ROW
+from engine.batch.input.entry import MAX_ROW
 from engine.batch.input.parquet_pages import page_sizes
 from engine.errors import InputError
+from engine.options.json_kinds import MAX_DEPTH
 from engine.options.seeds import row_seed
 from tests.batch.reading import meaning, open_rows, piped, prompts
 
