@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from engine import generate
+from engine.cli import generate
 from engine.cli import main as cli
 
 

@@ -1,11 +1,11 @@
-"""One engine, turning rows into the lines of their records."""
+"""One engine, turning rows into records."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import starmap
 
-from engine.batch.input.input_row import InputRow
-from engine.batch.output.records import record_line
+from engine.batch.output.records import RESULT_COPIES, Record
+from engine.batch.row import InputRow
 from engine.outputs import Result
 from engine.runtime.config import EngineConfig
 from engine.runtime.engine import Engine
@@ -13,7 +13,6 @@ from engine.runtime.request import Request, RequestBuilder
 
 # Rows in flight, in units of max_batch_size. With fewer, one long row would drain the batch.
 WINDOW_BATCHES = 16
-RESULT_COPIES = 3  # a result, its record as objects, and that as text
 
 
 def request_for(row: InputRow, builder: RequestBuilder) -> Request:
@@ -28,11 +27,11 @@ class Worker:
         self.stats = self._engine.stats
         self.device_type = config.device.type
 
-    def lines(self, rows: Iterable[InputRow]) -> Iterator[bytes]:
-        return starmap(self.line, self.results(rows))
+    def records(self, rows: Iterable[InputRow]) -> Iterator[Record]:
+        return starmap(self.record, self.results(rows))
 
-    def line(self, row: InputRow, result: Result) -> bytes:
-        return record_line(row, result, self._config.target.name, self._engine.requests.vocabulary)
+    def record(self, row: InputRow, result: Result) -> Record:
+        return Record.of(row, result, self._config.target.name, self._engine.requests.vocabulary)
 
     def results(self, rows: Iterable[InputRow]) -> Iterator[tuple[InputRow, Result]]:
         in_flight: deque[InputRow] = deque()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from engine import generate
+from engine.cli import generate
 from engine.console import BAD_CALL, say, start
 from engine.evaluate import command as evaluate
 

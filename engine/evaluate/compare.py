@@ -9,8 +9,8 @@ from itertools import chain
 
 from tqdm import tqdm
 
-from engine.batch.input.input_row import InputRow
 from engine.batch.input.rows import RowReader
+from engine.batch.row import InputRow
 from engine.batch.worker import request_for
 from engine.console import MISSED_THRESHOLD, SOME_FAILED, say
 from engine.errors import InputError, warn

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from engine.batch.input.input_row import RowId
+from engine.batch.row import RowId
 from engine.evaluate.paired import Change, paired_change
 from engine.evaluate.runs import Run, RunPair
 from engine.options.evaluate import CompareOptions

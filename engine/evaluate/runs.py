@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from engine.batch.input.input_row import RowId
+from engine.batch.row import RowId
 from engine.evaluate.scoring import Score
 from engine.outputs import Result
 

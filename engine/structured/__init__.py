@@ -1,1 +1,1 @@
-"""json_schema, regex and choices: from a form to the sampler's bitmask."""
+"""json_schema, regex and choices: from a constraint to the sampler's bitmask."""

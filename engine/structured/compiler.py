@@ -8,17 +8,17 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from engine.errors import InputError
 from engine.structured import sandbox
-from engine.structured.error_messages import error_message
-from engine.structured.keywords import keep_enforced
-from engine.structured.narrowing import narrow
-from engine.structured.parts import Parts
+from engine.structured.constraint import error_message
+from engine.structured.schema_check import keep_enforced
+from engine.structured.schema_rewrite import narrow
+from engine.structured.subschemas import Parts
 from engine.structured.token_table import TokenTable
 
 # As json.dumps writes it. Given free whitespace, a model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # The defaults fail midway through an object of 500 optional properties.
 _LIMITS = LLParserLimits(max_items_in_row=25_000, step_max_items=500_000, verbose_errors=False)
-_HARMLESS = 1000  # characters: a shorter grammar is not worth a trial
+_HARMLESS = 1000  # characters: a shorter grammar is compiled with no sandbox
 
 
 def compile_constraint(

@@ -1,9 +1,8 @@
 """Where one sequence stands in its grammar. A set of tokens is an int with a bit for each id."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-from engine.structured.error_messages import error_message
 
 
 class Grammar(NamedTuple):
@@ -91,3 +90,18 @@ class Constraint:
         """A token that ends the text is allowed where the text is whole, and nowhere else."""
         whole, stops = 1 << self._grammar.vocab_size, self._grammar.stops
         return allowed ^ whole | stops if allowed & whole else allowed & ~stops
+
+
+def error_message(matcher: Any) -> str:
+    """llguidance's error in one line, without the grammar that we wrote around the user's text."""
+    message: str = matcher.get_error()
+    if message.startswith("NoExtension"):
+        return "no text can match it"
+    if syntax := re.search(r"^error: (.*)", message, re.MULTILINE):
+        return f"bad regex: {syntax[1]}"
+    if "lookarounds not supported" in message:
+        return r"bad regex: \b is not supported, and ^ and $ only at its ends"
+    if "coerce_one_of" in message:
+        return "the branches of a oneOf may overlap; use anyOf, or give each a `const` tag"
+    line = message.splitlines()[0]
+    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)[:200]

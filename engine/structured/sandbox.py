@@ -23,7 +23,7 @@ def survives(grammar: str) -> bool:
     # In a group of its own, so that Ctrl-C does not read as a grammar's failure.
     process = subprocess.run(call, input=grammar.encode(), capture_output=True, process_group=0)
     if process.returncode > 0:
-        raise RuntimeError(f"a grammar's trial could not run: {process.stderr.decode()}")
+        raise RuntimeError(f"a grammar's sandbox could not run: {process.stderr.decode()}")
     return process.returncode == 0
 
 

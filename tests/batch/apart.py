@@ -17,7 +17,7 @@ def run_apart(arguments, folder, before_row=None, most_bytes=None):
     processor time, it gets that signal. So the moment does not depend on the machine's load.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["engine.cli.run", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(["engine.cli.job", "transformers.models.llama.modeling_llama"])
     process = context.Process(
         target=_child, args=([*map(str, arguments)], folder, before_row, most_bytes)
     )

@@ -8,8 +8,8 @@ import pytest
 import ray
 
 from engine import SamplingParams
-from engine.batch.input.input_row import InputRow
 from engine.batch.ray import cluster
+from engine.batch.row import InputRow
 from engine.errors import InputError
 from engine.options.engine import EngineOptions
 from engine.outputs import Stats
@@ -43,7 +43,7 @@ class FakeRay:
 
     def _new_actor(self):
         actor = type("Actor", (), {})()
-        actor.run = actor.ping = SimpleNamespace(remote=lambda job=None: Call(actor, job))
+        actor.run = actor.ping = SimpleNamespace(remote=lambda _=None, job=(): Call(actor, job))
         self.actors.append(actor)
         return actor
 
@@ -58,8 +58,7 @@ class FakeRay:
         if self.dies(call):
             self.deaths += 1
             raise ray.exceptions.ActorDiedError
-        lines = [b"%d" % row.id for row in call.job] if isinstance(call.job, list) else []
-        return cluster.Reply(lines, Stats("cpu", "cpu"), [])
+        return [b"%d" % row.id for row in call.job], Stats("cpu", "cpu"), []
 
     def kill(self, actor):
         with suppress(ValueError):
@@ -67,7 +66,7 @@ class FakeRay:
 
 
 def lines(rows=ROWS):
-    return cluster.Cluster(EngineOptions(model="m", max_batch_size=1), 2).lines(rows)
+    return cluster.Cluster(EngineOptions(model="m", max_batch_size=1), 2).records(rows)
 
 
 @pytest.mark.parametrize("places", [1, 2])
@@ -93,7 +92,7 @@ def test_rows_are_read_only_four_chunks_a_worker_ahead(monkeypatch):
     ("dies", "when"),
     [
         (
-            lambda call: isinstance(call.job, list) and ROWS[9] in call.job,
+            lambda call: ROWS[9] in call.job,
             "on the rows from line 8",
         ),
         (lambda call: True, "as it started"),

@@ -12,8 +12,8 @@ from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chat
 
 from engine import SamplingParams
-from engine.batch.input.input_row import InputRow
 from engine.batch.openai.requests import CHAT, COMPLETIONS, fill, is_request
+from engine.batch.row import InputRow
 from engine.errors import InputError
 from engine.options.command import CommandOptions
 from engine.text.messages import Conversation

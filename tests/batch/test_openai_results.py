@@ -12,7 +12,7 @@ from openai.types.chat import ChatCompletion
 
 from engine import SamplingParams
 from engine.batch.openai.requests import CHAT, COMPLETIONS
-from engine.batch.openai.responses import outline
+from engine.batch.openai.responses import openai_outline
 from tests import tiny
 from tests.command import run
 
@@ -140,7 +140,9 @@ def test_a_line_reads_back_as_its_id_failure_and_cut(job):
         completion("scored", max_tokens=0),
         chat("failed", stream=True),
     ]
-    assert [(*outline(each)[:3], outline(each)[4] > 0) for each in job(rows).records] == [
+    assert [
+        (*openai_outline(each)[:3], openai_outline(each)[4] > 0) for each in job(rows).records
+    ] == [
         ("cut", False, ["length"] * 2, True),
         ("ended", False, ["stop"], True),
         ("scored", False, ["length"], False),

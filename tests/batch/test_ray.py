@@ -82,13 +82,13 @@ def test_rows_with_no_id_never_share_a_seed_in_silence(target):
 @pytest.mark.parametrize(
     ("machines", "device", "workers", "expected"),
     [
-        ([{"CPU": 8}, {"CPU": 4}, {}], "auto", None, (2, {"num_cpus": 4})),
-        ([{"CPU": 8}, {"CPU": 4}], "auto", 4, (4, {"num_cpus": 2})),
-        ([{"CPU": 8, "GPU": 2}, {"CPU": 8, "GPU": 1}], "auto", None, (3, {"num_gpus": 1})),
+        ([{"CPU": 8}, {"CPU": 4}, {}], "cpu", None, (2, {"num_cpus": 4})),
+        ([{"CPU": 8}, {"CPU": 4}], "cpu", 4, (4, {"num_cpus": 2})),
+        ([{"CPU": 8, "GPU": 2}, {"CPU": 8, "GPU": 1}], "cuda", None, (3, {"num_gpus": 1})),
         ([{"CPU": 8, "GPU": 2}], "cpu", 2, (2, {"num_cpus": 4})),
-        ([{"CPU": 8, "GPU": 2}], "auto", 3, "each of 3 workers needs a GPU, and Ray has 2"),
+        ([{"CPU": 8, "GPU": 2}], "cuda", 3, "each of 3 workers needs a GPU, and Ray has 2"),
         ([{"CPU": 8}], "cuda", None, "needs a GPU, and Ray has 0"),
-        ([{"CPU": 2}], "auto", 3, "each of 3 workers needs a CPU, and Ray has 2"),
+        ([{"CPU": 2}], "cpu", 3, "each of 3 workers needs a CPU, and Ray has 2"),
     ],
 )
 def test_workers_get_a_gpu_each_or_an_even_share_of_cpus(machines, device, workers, expected):

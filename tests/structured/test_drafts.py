@@ -13,7 +13,7 @@ from tests.command import run
 from tests.host_reads import host_reads
 from tests.sampling.test_gate import break_backend
 from tests.spec_decode.clock import Machine
-from tests.structured.forms import CONSTRAINTS, TICKET, assert_fits
+from tests.structured.constraints import CONSTRAINTS, TICKET, assert_fits
 
 # The prompt spells keys of the schema, so that ngram drafts what is legal and what is not.
 PROMPT = '{"do": "ab-1 ab-1 ", "now": yes and no, "summary": 1}'

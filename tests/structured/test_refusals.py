@@ -17,7 +17,7 @@ from engine.structured import sandbox
 from engine.structured.constraint import Constraint
 from tests import tiny
 from tests.command import run
-from tests.structured.forms import assert_fits
+from tests.structured.constraints import assert_fits
 
 
 def error_of(llm, **form):

@@ -11,7 +11,7 @@ from engine import SamplingParams
 from engine.structured import compiler
 from tests import tiny
 from tests.command import run
-from tests.structured.forms import CONSTRAINTS, TICKET, assert_fits
+from tests.structured.constraints import CONSTRAINTS, TICKET, assert_fits
 
 
 def only(llm, prompt="Hi", **settings):

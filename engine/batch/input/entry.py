@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from engine.options.json_kinds import MAX_DEPTH
+from engine.batch.strict_json import plain
+from engine.errors import InputError
 
 MAX_ROW = 2**24  # characters; a prompt of a million tokens has about a quarter of that
 TOO_LONG = f"the row is too long: the limit is {MAX_ROW:,} characters"
-
-TOO_DEEP = f"nested too deeply: the limit is {MAX_DEPTH} levels"
 
 
 @dataclass(slots=True)
@@ -20,8 +19,16 @@ class Entry:
     error: str | None = None
     is_cells: bool = False  # a table's cells, where text has to stand for every type
     is_typed: bool = False  # from Arrow, where a nested value has the keys of all rows
-    note: str | None = None  # a doubt about how it was read
+    note: str | None = None  # a warning about how it was read
     new_header: str | None = None  # the place of the first header above it that differs
+
+
+def typed_entry(place: str, fields: Mapping[str, Any]) -> Entry:
+    """A row of Arrow's, NumPy's or pandas' values, where NaN is a way to say "not set"."""
+    try:
+        return Entry(place, plain(fields, keep_infinity=True), is_typed=True)
+    except InputError as error:
+        return Entry(place, error=str(error))
 
 
 class Reading(NamedTuple):

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from engine.batch.input.entry import TOO_DEEP, Entry
+from engine.batch.input.entry import Entry
 from engine.batch.input.source import Source
+from engine.batch.strict_json import TOO_DEEP
 from engine.errors import InputError
 from engine.options.json_kinds import MAX_DEPTH, is_too_deep
 

@@ -5,9 +5,8 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from engine.batch.input.columns import Columns
-from engine.batch.input.entry import MAX_ROW, TOO_LONG, Entry, Reading
+from engine.batch.input.entry import MAX_ROW, TOO_LONG, Entry, Reading, typed_entry
 from engine.batch.input.parquet_pages import page_sizes
-from engine.batch.input.values import typed_entry
 from engine.errors import InputError, one_line, require_extra
 
 _BATCH = 128

@@ -7,12 +7,12 @@ from typing import Any
 
 from engine.batch.input.cells import NOT_SET, read_setting
 from engine.batch.input.columns import CHAT_SETTINGS, PROMPT_FIELDS, Columns, Roles
-from engine.batch.input.entry import Entry
-from engine.batch.input.input_row import InputRow, RowId
+from engine.batch.input.entry import Entry, typed_entry
 from engine.batch.input.lines import parse_json
 from engine.batch.input.template import Template
-from engine.batch.input.values import plain, typed_entry, without_nulls
 from engine.batch.openai.requests import DEFAULT_ENDPOINT, fill, is_request
+from engine.batch.row import InputRow, RowId
+from engine.batch.strict_json import plain, without_nulls
 from engine.errors import InputError, restated
 from engine.options.command import CommandOptions
 from engine.options.declare import by_name

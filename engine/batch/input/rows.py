@@ -12,9 +12,9 @@ from typing import Any, Self
 
 from engine.batch.input.entry import Entry, Reading
 from engine.batch.input.formats import start_reading
-from engine.batch.input.input_row import InputRow
 from engine.batch.input.row_maker import RowMaker
 from engine.batch.input.source import errors_named, open_input
+from engine.batch.row import InputRow
 from engine.errors import InputError, warn
 from engine.options.command import CommandOptions
 from engine.options.input import InputOptions

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from engine.batch.input.input_row import InputRow
-from engine.batch.output.strict_json import finite_logprob
+from engine.batch.row import InputRow
+from engine.batch.strict_json import finite_logprob
 from engine.outputs import Logprobs, Output, Result
 from engine.text.detokenizer import Detokenizer, Vocabulary
 

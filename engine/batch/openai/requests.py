@@ -5,8 +5,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from engine.batch.input.input_row import InputRow
-from engine.batch.input.values import plain
+from engine.batch.row import InputRow
+from engine.batch.strict_json import plain
 from engine.errors import InputError
 from engine.options.chat import ROW_CHAT_OPTIONS
 from engine.options.command import CommandOptions

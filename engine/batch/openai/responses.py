@@ -4,9 +4,9 @@ import hashlib
 import json
 from typing import Any
 
-from engine.batch.input.input_row import InputRow, RowId
 from engine.batch.openai.choices import chat_choice, text_choices
 from engine.batch.openai.requests import CHAT
+from engine.batch.row import InputRow, RowId
 from engine.outputs import Result
 from engine.text.detokenizer import Vocabulary
 
@@ -33,7 +33,7 @@ def response(row: InputRow, result: Result, model: str, vocabulary: Vocabulary) 
     }
 
 
-def outline(record: dict[str, Any]) -> tuple[RowId, bool, list[str], int, int]:
+def openai_outline(record: dict[str, Any]) -> tuple[RowId, bool, list[str], int, int]:
     """Its custom_id, whether it failed, how its choices ended, and its counts of tokens."""
     body = record["response"]["body"]
     if record["response"]["status_code"] != 200:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from engine.batch.input.input_row import InputRow
-from engine.batch.output.records import RECORD_START, Outline, outline
+from engine.batch.output.records import RECORD_START, Outline, Record
+from engine.batch.row import InputRow
 from engine.errors import InputError, warn
 
 SYNC_SECONDS = 1.0  # the most work that a power cut can take back
@@ -40,7 +40,7 @@ class RecordFile:
             if _is_torn(line):
                 return
             try:
-                found = outline(line)
+                found = Record.parse(line).outline
             except (ValueError, LookupError, TypeError, RecursionError):
                 raise InputError(f"{self.path}, line {number}: it is not a record") from None
             row = next(rows, None)

@@ -3,15 +3,16 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from engine.batch.input.input_row import InputRow, RowId
-from engine.batch.openai import responses
-from engine.batch.output.strict_json import finite_logprob
+from engine.batch.openai.responses import openai_outline, response
+from engine.batch.row import InputRow, RowId
+from engine.batch.strict_json import finite_logprob
 from engine.outputs import Logprobs, Result
 from engine.text.detokenizer import Vocabulary
 
 RECORD_START = b'{"id": '
+RESULT_COPIES = 3  # in memory: a result, its record as objects, and that as text
 
 # Some readers take the first three for line ends, and UTF-8 cannot hold a lone surrogate.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
@@ -31,18 +32,26 @@ class Outline(NamedTuple):
         return "the context" if self.prompt_tokens + self.output_tokens >= context else "max_tokens"
 
 
-def record_line(row: InputRow, result: Result, model: str, vocabulary: Vocabulary) -> bytes:
-    record = (
-        responses.response(row, result, model, vocabulary) if row.endpoint else _record(row, result)
-    )
-    text = json.dumps(record, ensure_ascii=False, allow_nan=False)
-    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
+class Record(NamedTuple):
+    line: bytes
+    outline: Outline
+
+    @classmethod
+    def of(cls, row: InputRow, result: Result, model: str, vocabulary: Vocabulary) -> Self:
+        fields = response(row, result, model, vocabulary) if row.endpoint else _fields(row, result)
+        text = json.dumps(fields, ensure_ascii=False, allow_nan=False)
+        text = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+        return cls(text.encode() + b"\n", _outline(fields))
+
+    @classmethod
+    def parse(cls, line: bytes) -> Self:
+        """One that an earlier run wrote."""
+        return cls(line, _outline(json.loads(line.decode())))
 
 
-def outline(line: bytes) -> Outline:
-    record = json.loads(line.decode())
+def _outline(record: dict[str, Any]) -> Outline:
     if "custom_id" in record:
-        return Outline(*responses.outline(record))
+        return Outline(*openai_outline(record))
     ends = [output["finish_reason"] for output in record["outputs"]]
     longest = max(len(output["token_ids"]) for output in record["outputs"])
     return Outline(
@@ -50,7 +59,7 @@ def outline(line: bytes) -> Outline:
     )
 
 
-def _record(row: InputRow, result: Result) -> dict[str, Any]:
+def _fields(row: InputRow, result: Result) -> dict[str, Any]:
     return {
         "id": row.id,
         "seed": result.seed,
@@ -77,11 +86,6 @@ def _positions(positions: Sequence[Logprobs | None] | None) -> list[Any] | None:
 
 def _entries(logprobs: Logprobs) -> list[dict[str, Any]]:
     return [
-        {
-            "token_id": token_id,
-            "logprob": finite_logprob(entry.logprob),
-            "rank": entry.rank,
-            "decoded_token": entry.decoded_token,
-        }
+        {"token_id": token_id, **entry._asdict(), "logprob": finite_logprob(entry.logprob)}
         for token_id, entry in logprobs.items()
     ]

@@ -1,21 +1,46 @@
 """Where a job's records go: a stream, or a file that a later run continues."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import BinaryIO
 
-from engine.batch.input.input_row import InputRow
 from engine.batch.output.record_file import RecordFile
+from engine.batch.output.records import Outline, Record
 from engine.batch.output.resume import Settings
 from engine.batch.output.state import JobState, companions
-from engine.batch.progress import Tally
-from engine.errors import InputError
+from engine.batch.row import InputRow
+from engine.console import counted
+from engine.errors import InputError, restated
 from engine.options.job import JobOptions
 
 RowSource = Callable[[], Iterator[InputRow]]
+
+
+@dataclass
+class Tally:
+    """Of all the results, those of earlier runs too."""
+
+    context: int
+    rows: int = 0
+    failed: int = 0
+    cut: Counter[str] = field(default_factory=lambda: Counter({"by max_tokens": 0}))
+
+    def add(self, found: Outline) -> None:
+        self.rows += 1
+        self.failed += found.failed
+        # A row that only scores its prompt has no text to cut.
+        if found.output_tokens and (limit := found.is_cut_by(self.context)):
+            self.cut[f"by {limit}"] += 1
+        if "repetition" in found.finish_reasons:
+            self.cut["in a loop"] += 1
+
+    def __str__(self) -> str:
+        cut = (f"{count} cut {how}" for how, count in self.cut.items())
+        return ", ".join([counted(self.rows, "row"), f"{self.failed} failed", *cut])
 
 
 class Stream:
@@ -25,11 +50,11 @@ class Stream:
         self._out = out
         self.todo, self.kept, self.tally = rows(), 0, Tally(context)
 
-    def write(self, lines: Iterable[bytes]) -> None:
-        for line in lines:
-            self._out.write(line)
+    def write(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self._out.write(record.line)
             self._out.flush()
-            self.tally.add_line(line)
+            self.tally.add(record.outline)
 
 
 class Resumable:
@@ -59,18 +84,14 @@ class Resumable:
         self.todo, self.kept, self.tally = rows(), 0, Tally(settings.context)
         self._is_fresh = job.overwrite or self._file.is_empty
         self._is_retry_stale = self._is_fresh  # one that was left over has other settings
-        try:
+        with restated(after=". Give another --output, or --overwrite to start again"):
             earlier = None if job.overwrite else JobState.read(self._state_path)
             if not self._is_fresh:
                 self._continue(earlier, rows, job.retry_errors)
-        except InputError as error:
-            raise InputError(
-                f"{error}. Give another --output, or --overwrite to start again"
-            ) from None
 
-    def write(self, lines: Iterable[bytes]) -> None:
-        lines = iter(lines)
-        first = list(islice(lines, 1))
+    def write(self, records: Iterable[Record]) -> None:
+        records = iter(records)
+        first = list(islice(records, 1))
         self._file.drop_unchecked()  # before the state, which must never vouch for others' records
         if self._retry:
             self._retry.drop_unchecked()
@@ -80,14 +101,14 @@ class Resumable:
             self.state.write(self._state_path)
         self.has_begun = True
 
-        lines = chain(first, lines)
+        records = chain(first, records)
         if self._retry:
-            self._replace_outdated(self._retry, lines)
+            self._replace_outdated(self._retry, records)
         if self.state.redoes_cut_rows:
             self.state = replace(self.state, redoes_cut_rows=False)
             self.state.write(self._state_path)
-        for line in lines:
-            self._append(self._file, line)
+        for record in records:
+            self._append(self._file, record)
         self._file.sync()
         replace(self.state, complete=True).write(self._state_path)
 
@@ -101,9 +122,8 @@ class Resumable:
             raise InputError(f"cannot continue {path}: {'; '.join(differences)}")
         self._settings.check_headers(earlier, self._file.lines())
         self.state = replace(self.state, first_version=earlier.first_version)
-        self._is_retry_stale = self.state.settings["max_tokens"] != earlier.settings.get(
-            "max_tokens"
-        )
+        was, now = earlier.settings.get("max_tokens"), self.state.settings["max_tokens"]
+        self._is_retry_stale = was != now
         for index, (row, found) in enumerate(self._file.check(self.todo)):
             self.tally.add(found)
             if self._settings.is_outdated(row, found, earlier):
@@ -122,24 +142,22 @@ class Resumable:
         for _, found in () if self._is_retry_stale else self._retry.check(rest):
             self.tally.add(found)
         copied = self.tally.rows
-        done, self._outdated = (
-            max(self.kept, copied),
-            {each for each in self._outdated if each >= copied},
-        )
+        done = max(self.kept, copied)
+        self._outdated = {each for each in self._outdated if each >= copied}
         self.kept = done - len(self._outdated)
         self.todo = (
             row for at, row in enumerate(rest, copied) if at >= done or at in self._outdated
         )
 
-    def _replace_outdated(self, retry: RecordFile, lines: Iterator[bytes]) -> None:
+    def _replace_outdated(self, retry: RecordFile, records: Iterator[Record]) -> None:
         for index, old in islice(enumerate(self._file.lines()), self.tally.rows, None):
-            self._append(retry, next(lines) if index in self._outdated else old)
+            self._append(retry, next(records) if index in self._outdated else Record.parse(old))
         retry.take_place_of(self._file)
         self._file = retry
 
-    def _append(self, file: RecordFile, line: bytes) -> None:
-        file.append(line)
-        self.tally.add_line(line)
+    def _append(self, file: RecordFile, record: Record) -> None:
+        file.append(record.line)
+        self.tally.add(record.outline)
 
     def _open(self, path: Path) -> RecordFile:
         file = RecordFile(path)

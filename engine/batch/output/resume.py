@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from engine.batch.input.columns import CHAT_SETTINGS
-from engine.batch.input.input_row import InputRow
 from engine.batch.input.rows import RowReader
-from engine.batch.output.records import Outline
+from engine.batch.output.records import RESULT_COPIES, Outline
 from engine.batch.output.state import JobState, companions
-from engine.batch.worker import RESULT_COPIES
-from engine.errors import InputError
+from engine.batch.row import InputRow
+from engine.errors import InputError, restated
 from engine.options.call import Call
 from engine.options.declare import by_name
 from engine.options.input import InputOptions
@@ -128,16 +127,11 @@ class Settings:
 
     def is_outdated(self, row: InputRow, record: Outline, earlier: JobState) -> bool:
         """Whether a max_tokens that has since grown cut this record."""
-        if not (
-            self._has_more_room(row, earlier) and record.is_cut_by(self.context) == "max_tokens"
-        ):
+        if not self._has_more_room(row, earlier) or record.is_cut_by(self.context) != "max_tokens":
             return False
-        try:  # or a refusal would take the text's place
-            self._capacity.limit(
-                row.params, row.params.token_limit(row.is_chat), record.prompt_tokens
-            )
-        except InputError as error:
-            raise InputError(f"max_tokens cannot grow so far for {row.place}: {error}") from None
+        with restated(f"max_tokens cannot grow so far for {row.place}: "):  # or the text is lost
+            max_tokens = row.params.token_limit(row.is_chat)
+            self._capacity.limit(row.params, max_tokens, record.prompt_tokens)
         return True
 
     def _has_more_room(self, row: InputRow, earlier: JobState) -> bool:

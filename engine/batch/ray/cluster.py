@@ -5,20 +5,21 @@ rows, and a dead one's chunk goes to the first that is free.
 """
 
 import math
+import os
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 
-from engine.batch.input.input_row import InputRow
+from engine.batch.output.records import Record
+from engine.batch.row import InputRow
 from engine.batch.worker import WINDOW_BATCHES, Worker
 from engine.console import quiet_transformers
-from engine.errors import InputError, warn
+from engine.errors import InputError, restated, warn
 from engine.options.engine import EngineOptions
 from engine.outputs import Stats
 from engine.runtime.config import EngineConfig
@@ -28,24 +29,19 @@ TRIES = 5  # deaths on one chunk, or of each worker as it starts
 PATIENCE_SECONDS = 60
 
 
-class Reply(NamedTuple):
-    lines: list[bytes]
-    stats: Stats
-    warnings: list[str]
-
-
 class RayWorkerActor:
     """What runs in a worker's process."""
 
-    def run(self, job: EngineOptions | list[InputRow]) -> Reply:
-        """Loads the engine, or runs a chunk."""
+    _worker: Worker | None = None
+
+    def run(self, options: EngineOptions, rows: list[InputRow]) -> tuple[Any, ...]:
+        """The records, the stats and the warnings. The first call has no rows, and only loads."""
         with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as seen:
-            if isinstance(job, EngineOptions):
-                quiet_transformers()
-                self._worker = Worker(EngineConfig(job))
-            lines = list(self._worker.lines(job)) if isinstance(job, list) else []
+            quiet_transformers()
+            self._worker = self._worker or Worker(EngineConfig(options))
+            records = list(self._worker.records(rows))
         told = [str(each.message) for each in seen if each.category is RuntimeWarning]
-        return Reply(lines, self._worker.stats, told)
+        return records, self._worker.stats, told
 
     def ping(self) -> None:
         """Its second thread answers this, however long a chunk takes."""
@@ -54,9 +50,9 @@ class RayWorkerActor:
 @dataclass
 class _Chunk:
     rows: list[InputRow]
-    is_running: bool = False
+    is_taken: bool = False
     deaths: int = 0
-    lines: list[bytes] | None = None
+    records: list[Record] | None = None
 
 
 class Cluster:
@@ -65,24 +61,16 @@ class Cluster:
     def __init__(self, options: EngineOptions, workers: int | None) -> None:
         machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         device = options.device_given(int(sum(each.get("GPU", 0) for each in machines)))
-        self._options = _with_whole_paths(replace(options, device=device))
+        self._options = options.changed({"device": device, **_whole_paths(options)})
         self._workers, self._needs = share_out(machines, device, workers)
         self.device_type = device.partition(":")[0]
+        self.stats = Stats()
         self._stats: dict[Any, Stats] = {}  # by actor
         self._idle: list[Any] = []
-        self._calls: dict[Any, tuple[Any, _Chunk | None]] = {}  # the actor, and None as it loads
-        self._failed_starts = 0
+        self._calls: dict[Any, tuple[Any, _Chunk]] = {}  # to its actor and its chunk
+        self._start = _Chunk([])  # every worker's first
 
-    @property
-    def stats(self) -> Stats:
-        total, reported = {}, list(self._stats.values()) or [Stats("", "")]
-        for field in fields(Stats):
-            values = [getattr(each, field.name) for each in reported]
-            is_name = isinstance(values[0], str)
-            total[field.name] = " and ".join(sorted({*values})) if is_name else sum(values)
-        return Stats(**total)  # type: ignore[arg-type]
-
-    def lines(self, rows: Iterable[InputRow]) -> Iterator[bytes]:
+    def records(self, rows: Iterable[InputRow]) -> Iterator[Record]:
         rows, size = iter(rows), CHUNK_BATCHES * self._options.max_batch_size
         head = list(islice(rows, size * self._workers))
         rows, size = chain(head, rows), max(1, math.ceil(len(head) / self._workers))
@@ -93,23 +81,22 @@ class Cluster:
         window, most = list[_Chunk](), self._workers * WINDOW_BATCHES // CHUNK_BATCHES
         while window := [*window, *islice(chunks, most - len(window))]:
             for chunk in window:  # the oldest first
-                if self._idle and not chunk.is_running and chunk.lines is None:
+                if self._idle and not chunk.is_taken:
                     self._call(self._idle.pop(), chunk)
             self._settle(self._next_reply())
-            while window and window[0].lines is not None:
-                yield from window.pop(0).lines or ()
+            while window and window[0].records is not None:
+                yield from window.pop(0).records or ()
 
     def _start_worker(self) -> None:
         actor = ray.remote(RayWorkerActor).options(max_concurrency=2, **self._needs).remote()
-        self._calls[actor.run.remote(self._options)] = actor, None
+        self._call(actor, self._start)
 
     def _call(self, actor: Any, chunk: _Chunk) -> None:
-        chunk.is_running = True
-        self._calls[actor.run.remote(chunk.rows)] = actor, chunk
+        chunk.is_taken = True
+        self._calls[actor.run.remote(self._options, chunk.rows)] = actor, chunk
 
     def _next_reply(self) -> Any:
-        """A chunk may take hours, so it waits for as long as some worker answers. If none does,
-        it says so, and waits on: a cluster may yet grow, or another job end."""
+        """A chunk may take hours, so only silence gets a warning. A cluster may yet grow."""
         start, pings = time.monotonic(), list[Any]()
         while not (done := ray.wait([*self._calls], timeout=PATIENCE_SECONDS / 2)[0]):
             if pings and not ray.wait(pings, timeout=0)[0]:
@@ -124,30 +111,29 @@ class Cluster:
     def _settle(self, call: Any) -> None:
         actor, chunk = self._calls.pop(call)
         try:
-            reply: Reply = ray.get(call)
+            chunk.records, self._stats[actor], told = ray.get(call)
         except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, InputError):
-                raise InputError(f"on a Ray worker: {error.cause}") from None
-            raise error.cause from error
+            with restated("on a Ray worker: "):
+                raise error.cause from error
         except ray.exceptions.ActorUnschedulableError as error:
             raise InputError(f"Ray cannot place a worker: {error}") from None
         except ray.exceptions.RayError:  # it died, or Ray ended it for memory, or lost its machine
             return self._replace(actor, chunk)
-        self._stats[actor] = reply.stats
-        for message in reply.warnings:
+        for message in told:
             warn(message)
-        if chunk:
-            chunk.lines, self._failed_starts = reply.lines, 0
+        for name in vars(self.stats):
+            values = [getattr(each, name) for each in self._stats.values()]
+            total = " and ".join(sorted({*values})) if name.endswith("backend") else sum(values)
+            setattr(self.stats, name, total)
+        if chunk.rows:
+            self._start.deaths = 0
         self._idle.append(actor)
 
-    def _replace(self, actor: Any, chunk: _Chunk | None) -> None:
+    def _replace(self, actor: Any, chunk: _Chunk) -> None:
         ray.kill(actor)  # one that is only out of reach must give up its place
-        if chunk:
-            chunk.is_running, chunk.deaths = False, chunk.deaths + 1
-        else:
-            self._failed_starts += 1
-        if (chunk and chunk.deaths == TRIES) or self._failed_starts == TRIES * self._workers:
-            when = f"on the rows from {chunk.rows[0].place}" if chunk else "as it started"
+        chunk.is_taken, chunk.deaths = False, chunk.deaths + 1
+        if chunk.deaths == TRIES * (1 if chunk.rows else self._workers):
+            when = f"on the rows from {chunk.rows[0].place}" if chunk.rows else "as it started"
             raise InputError(f"a Ray worker died {TRIES} times {when}; is it short of memory?")
         warn("a Ray worker died; another takes its place, and its rows run again")
         self._start_worker()
@@ -157,28 +143,22 @@ def share_out(
     machines: list[dict[str, float]], device: str, workers: int | None
 ) -> tuple[int, dict[str, float]]:
     """How many workers, and what each takes. Ray gives a worker as many threads as CPUs."""
-    gpus = 0 if device == "cpu" else int(sum(each.get("GPU", 0) for each in machines))
-    if gpus or device.startswith("cuda"):
-        if (workers or 1) > gpus:
-            raise InputError(f"each of {workers or 1} workers needs a GPU, and Ray has {gpus}")
-        return workers or gpus, {"num_gpus": 1}
-    cpus = [int(each["CPU"]) for each in machines if each.get("CPU", 0) >= 1]
-    workers = workers or max(1, len(cpus))
-    if workers > sum(cpus):
-        raise InputError(f"each of {workers} workers needs a CPU, and Ray has {sum(cpus)}")
-    shares = range(1, max(cpus) + 1)
-    most = max(share for share in shares if sum(each // share for each in cpus) >= workers)
-    return workers, {"num_cpus": most}
+    kind = "CPU" if device == "cpu" else "GPU"
+    counts = [int(each[kind]) for each in machines if each.get(kind, 0) >= 1]
+    workers = workers or max(1, len(counts) if kind == "CPU" else sum(counts))
+    if workers > sum(counts):
+        raise InputError(f"each of {workers} workers needs a {kind}, and Ray has {sum(counts)}")
+    if kind == "GPU":
+        return workers, {"num_gpus": 1}
+    fitting = (n for n in range(1, max(counts) + 1) if sum(x // n for x in counts) >= workers)
+    return workers, {"num_cpus": max(fitting)}
 
 
-def _with_whole_paths(options: EngineOptions) -> EngineOptions:
+def _whole_paths(options: EngineOptions) -> dict[str, str]:
     """A worker has another working folder."""
-    names = {name: getattr(options, name) for name in ("model", "draft", "tokenizer")}
+    paths = {name: getattr(options, name) for name in ("model", "draft", "tokenizer")}
     if options.draft in ("none", "self", "ngram"):
-        del names["draft"]
-    folders: dict[str, Any] = {
-        name: str(Path(path).absolute())
-        for name, path in names.items()
-        if path and Path(path).is_dir()
+        del paths["draft"]
+    return {
+        name: os.path.abspath(path) for name, path in paths.items() if os.path.isdir(path or "")
     }
-    return replace(options, **folders)

@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-from dataclasses import replace
 from os import PathLike, fspath
 from typing import Any
 
 import pyarrow as pa
 
-from engine.batch.input.input_row import InputRow
 from engine.batch.input.row_maker import RowMaker
+from engine.batch.row import InputRow
 from engine.batch.worker import Worker
 from engine.errors import warn
 from engine.options.call import Call
@@ -45,7 +44,7 @@ class RayWorker:
         for row, result in self._worker.results(rows):
             added["generated_text"].append(result.outputs[0].text)
             added["error"].append(result.error)
-            added["record"].append(self._worker.line(row, result).decode().rstrip())
+            added["record"].append(self._worker.record(row, result).line.decode().rstrip())
         for name, values in added.items():
             names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
             free = next(each for each in names if each not in batch.column_names)
@@ -59,7 +58,7 @@ class RayWorker:
         alike = [row for row in rows if row.params.seed == shared]
         if job_seed is None:
             for row in alike:
-                row.params = replace(row.params, seed=random_seed())
+                row.params = row.params.changed({"seed": random_seed()})
         elif alike:
             warn(
                 "rows with no id and no seed of their own share one seed, so equal prompts get "

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from engine.batch.input.input_row import InputRow
+from engine.batch.row import InputRow
 from engine.batch.worker import request_for
 from engine.console import counted
 from engine.runtime.request import RequestBuilder

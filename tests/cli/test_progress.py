@@ -3,7 +3,7 @@ import re
 import sys
 import threading
 
-from engine.batch import progress
+from engine.cli import progress
 
 
 def test_the_bar_shows_a_whole_burst_while_it_waits_for_the_next(monkeypatch):

@@ -1,24 +1,23 @@
-"""Runs the rows of an input, and writes their records in the same order."""
+"""--input: runs the rows of an input, and writes their records in the same order."""
 
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engine.batch import dry_run
-from engine.batch.input.input_row import InputRow
 from engine.batch.input.rows import RowReader
 from engine.batch.output.results import Resumable, Stream
-from engine.batch.output.resume import Settings
+from engine.batch.output.resume import Settings, resumed
 from engine.batch.output.state import VERSION, JobState
-from engine.batch.progress import Tally, with_bar
 from engine.batch.ray.session import ray_session
+from engine.batch.row import InputRow
 from engine.batch.worker import Worker
+from engine.cli import dry_run
+from engine.cli.progress import with_bar
 from engine.cli.summary import summary
 from engine.console import counted, printable, say
 from engine.errors import InputError, require_extra, warn
@@ -30,6 +29,18 @@ if TYPE_CHECKING:
     from engine.batch.ray.cluster import Cluster
 
 
+def run(call: Call) -> bool:
+    """True if some rows failed."""
+    call, data_columns = resumed(call)
+    with RowReader(call.command, call.input, call.sampling, data_columns) as rows:
+        if rows.settings:
+            say(f"read as settings: {', '.join(rows.settings)} (--no-row-settings turns that off)")
+        if rows.unread_settings:
+            say(f"kept as data: {', '.join(rows.unread_settings)} (--row-settings applies them)")
+        job = Job(call, rows)
+        return job.dry_run() if call.job.dry_run else job.run()
+
+
 class Job:
     """Making it refuses all that can be refused without the weights."""
 
@@ -37,22 +48,20 @@ class Job:
         self._call, self._rows = call, rows
         if call.job.ray:
             require_extra("ray", "ray", "--ray")
-        if call.job.ray or call.job.dry_run:  # this machine need not be able to hold the model
-            self._config = EngineConfig(
-                replace(call.engine, device="cpu", sampler="auto"), sys.maxsize
-            )
-        else:
-            self._config = EngineConfig(call.engine)
+        is_elsewhere = call.job.ray or call.job.dry_run  # this machine need not hold the model
+        options = call.engine.changed({"device": "cpu", "sampler": "auto"} if is_elsewhere else {})
+        self._config = EngineConfig(options, sys.maxsize if is_elsewhere else None)
         self._config.check_call(call)
         self._settings = Settings(call, self._config, rows)
         self._has_plain_prompts = False
         self._total = None if rows.total is None else len(range(rows.total)[call.job.rows])
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> bool:
         for line in dry_run.report(self._own_rows(), self._config.request_builder()):
             write_line(printable(line))
+        return False
 
-    def run(self) -> Tally:
+    def run(self) -> bool:
         with ExitStack() as stack:
             results = self._open_results(stack)
             try:
@@ -67,7 +76,7 @@ class Job:
         if isinstance(results, Resumable) and results.state.first_version < VERSION:
             figures = f"an earlier release began this job, and its defaults are kept | {figures}"
         say(f"done: {results.tally} | {figures}")
-        return results.tally
+        return results.tally.failed > 0
 
     def _run_rest(self, results: Stream | Resumable, stack: ExitStack) -> str:
         if (first := next(results.todo, None)) is None:
@@ -81,10 +90,10 @@ class Job:
         if isinstance(results, Resumable):  # only now is it known where Ray's workers run
             results.state.settings["dtype"] = self._settings.dtype(worker.device_type)
         start = time.perf_counter()
-        lines = worker.lines(map(self._noted, chain([first], results.todo)))
-        shown = with_bar(lines, results.kept, self._total, lambda: worker.stats.generated_tokens)
+        records = worker.records(map(self._noted, chain([first], results.todo)))
+        shown = with_bar(records, results.kept, self._total, lambda: worker.stats.generated_tokens)
         with closing(shown):
-            results.write(lines if is_hidden else shown)
+            results.write(records if is_hidden else shown)
         seed = self._call.sampling.seed or 0
         return summary(worker.stats, self._call, self._config, start, seed, self._has_plain_prompts)
 
@@ -103,9 +112,8 @@ class Job:
     def _open_results(self, stack: ExitStack) -> Stream | Resumable:
         output = self._call.command.output
         if is_stream(output):
-            return Stream(
-                stack.enter_context(open_stream(output)), self._own_rows, self._config.context
-            )
+            out = stack.enter_context(open_stream(output))
+            return Stream(out, self._own_rows, self._config.context)
         if Path(output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
             warn(f"{output} gets plain JSON Lines, whatever its name says")
         call, settings = self._call, self._settings.stored()
@@ -121,7 +129,5 @@ class Job:
         stack.enter_context(ray_session(job.ray))
         from engine.batch.ray.cluster import Cluster
 
-        pinned = replace(
-            self._call.engine, revision=self._revision, chat_date=str(self._config.date)
-        )
-        return Cluster(pinned, job.workers)
+        pinned = {"revision": self._revision, "chat_date": self._config.date}
+        return Cluster(self._call.engine.changed(pinned), job.workers)

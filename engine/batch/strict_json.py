@@ -1,4 +1,4 @@
-"""Typed values, as JSON can hold them."""
+"""Values as strict JSON can hold them."""
 
 import base64
 import datetime
@@ -6,17 +6,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from engine.batch.input.entry import TOO_DEEP, Entry
 from engine.errors import InputError
 from engine.options.json_kinds import MAX_DEPTH
 
+TOO_DEEP = f"nested too deeply: the limit is {MAX_DEPTH} levels"
 
-def typed_entry(place: str, fields: Mapping[str, Any]) -> Entry:
-    """A row of Arrow's, NumPy's or pandas' values, where NaN is a way to say "not set"."""
-    try:
-        return Entry(place, plain(fields, keep_infinity=True), is_typed=True)
-    except InputError as error:
-        return Entry(place, error=str(error))
+
+def finite_logprob(logprob: float) -> float:
+    return logprob if math.isfinite(logprob) else -9999.0  # as OpenAI writes -inf
 
 
 def plain(value: Any, keep_infinity: bool = False, depth: int = 1) -> Any:

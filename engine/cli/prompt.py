@@ -1,15 +1,12 @@
-"""What the command does once its options are read: stream a prompt, or run a job."""
+"""--prompt: streams one text."""
 
 import time
 from collections import Counter
 
 from engine.batch.input.row_maker import single_prompt
-from engine.batch.input.rows import RowReader
 from engine.batch.input.source import read_prompt
-from engine.batch.job import Job
-from engine.batch.output.resume import resumed
 from engine.cli.summary import summary
-from engine.console import SOME_FAILED, quiet_transformers, say
+from engine.console import say
 from engine.errors import InputError, warn
 from engine.options.call import Call
 from engine.options.sampling import SamplingParams
@@ -19,29 +16,8 @@ from engine.runtime.request import Request, RequestBuilder
 from engine.system.streams import open_stream
 
 
-def run(call: Call) -> int:
-    """Returns the exit status."""
-    quiet_transformers()
-    has_failures = _run_prompt(call) if call.command.input is None else _run_job(call)
-    return SOME_FAILED if has_failures else 0
-
-
-def _run_job(call: Call) -> bool:
-    call, data_columns = resumed(call)
-    with RowReader(call.command, call.input, call.sampling, data_columns) as rows:
-        if rows.settings:
-            names = ", ".join(rows.settings)
-            say(f"read as settings: {names} (--no-row-settings turns that off)")
-        if rows.unread_settings:
-            say(f"kept as data: {', '.join(rows.unread_settings)} (--row-settings applies them)")
-        job = Job(call, rows)
-        if call.job.dry_run:
-            job.rehearse()
-            return False
-        return job.run().failed > 0
-
-
-def _run_prompt(call: Call) -> bool:
+def run(call: Call) -> bool:
+    """True if it failed."""
     text = call.command.prompt or ""
     if text == "-":
         text = read_prompt(call.input.encoding)

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from engine.structured.parts import Part, Parts, within
-from engine.structured.unions import require_tag, tag_of, type_branches
+from engine.structured.subschemas import Part, Parts, within
 
 _INERT = {"type", "$defs", "definitions", "$anchor"}
 
@@ -24,11 +23,11 @@ def narrow(parts: Parts) -> None:
             part.setdefault("pattern", _CALENDAR[part["format"]])
         if id(part) not in combined:
             _close(part)
-            if (tag := tag_of(part, parts)) is not None:
-                require_tag(part, tag, parts, combined)
+            if (tag := _tag_of(part, parts)) is not None:
+                _require_tag(part, tag, parts, combined)
                 if may_rename:  # llguidance cannot prove a recursive oneOf
                     part["anyOf"] = part.pop("oneOf")
-        type_branches(part, parts)
+        _type_branches(part, parts)
 
 
 def _move_whole_bounds(part: Part) -> None:
@@ -61,7 +60,45 @@ def _combined(parts: Parts) -> set[int]:
 
 def _combines(part: Part, parts: Parts) -> bool:
     keywords = part.keys() - _INERT
-    if keywords == {"oneOf"} and tag_of(part, parts) is not None:
+    if keywords == {"oneOf"} and _tag_of(part, parts) is not None:
         return False
     has_sibling = len(keywords) > 1 and keywords & {"$ref", "anyOf", "const", "enum"}
     return bool(has_sibling or keywords & {"allOf", "oneOf", "patternProperties"})
+
+
+def _tag_of(part: Part, parts: Parts) -> str | None:
+    """The property whose value tells the objects of a oneOf apart, if there is one."""
+    branches = part.get("oneOf")
+    if not branches or not all(isinstance(each, dict) for each in branches):
+        return None
+    objects = [parts.target_of(each) or {} if [*each] == ["$ref"] else each for each in branches]
+    if not all(each.get("type") == "object" and "$ref" not in each for each in objects):
+        return None
+    for name in objects[0].get("properties", {}):
+        lists = [_tag_values(each.get("properties", {}).get(name)) for each in objects]
+        if all(lists) and sum(map(len, lists)) == len(set().union(*lists)):
+            return str(name)
+    return None
+
+
+def _tag_values(part: Any) -> list[str | int]:
+    if not isinstance(part, dict):
+        return []
+    values = [part["const"]] if "const" in part else part.get("enum", [])
+    return values if all(isinstance(value, str | int) for value in values) else []
+
+
+def _require_tag(union: Part, tag: str, parts: Parts, combined: set[int]) -> None:
+    """Pydantic leaves a tag optional if it has a default, and without it the branches overlap."""
+    for branch in union["oneOf"]:
+        target = parts.target_of(branch) or branch
+        if tag not in (required := target.get("required", [])):
+            (branch if id(target) in combined else target)["required"] = [*required, tag]
+
+
+def _type_branches(part: Part, parts: Parts) -> None:
+    """llguidance sees that the $refs of a tagged union cannot overlap only if a type leads each."""
+    for branch in part.get("oneOf", []):
+        if isinstance(branch, dict) and "type" in (target := parts.target_of(branch) or {}):
+            branch.setdefault("type", target["type"])
+            branch["$ref"] = branch.pop("$ref")
