@@ -15,12 +15,13 @@ from engine.runtime.request import RequestBuilder
 from engine.sampling.sampler import choose_backend
 from engine.scheduling.limits import Capacity
 from engine.structured.grammars import Grammars
-from engine.system.memory import cache_tokens, device_memory, host_memory
+from engine.system.memory import device_memory, host_memory
 from engine.text.detokenizer import Vocabulary
 from engine.text.prompts import PromptEncoder
 
 SPARE_TOKENS = 1024  # of finished texts, for which the prefix cache may take more memory
 LOSSY_DRAFT_TOKENS = 4  # in place of auto, under which the text would depend on the clock
+CACHE_SHARE = {"cpu": 0.25, "cuda": 0.7}  # of what the weights leave; activations need some too
 RESULT_SHARE = 2 / 3  # of the host's memory that the weights and the cache leave
 LEAST_RESULT_BYTES = 64 << 20  # beside a cache that was asked to take all
 _QUANTIZATIONS = {"none": None, "int8": torch.int8}
@@ -35,9 +36,9 @@ class EngineConfig:
         dtype = None if options.dtype == "auto" else getattr(torch, options.dtype)
         quantization = _QUANTIZATIONS[options.quantize]
         self._load = load = LoadConfig(device, dtype, quantization, options.model_backend)
-        self.target = Checkpoint("model", model, load, limit, options.revision, options.tokenizer)
+        target = Checkpoint("model", model, load, limit, options.revision, options.tokenizer)
+        self.target, self.context = target, target.context
         self.sampler = choose_backend(options.sampler, device, self.target.vocab_size)
-        self.context = self.target.context
         if limit is not None and limit > self.context:
             raise InputError(f"max_model_len is {limit}, but model {model} takes {self.context}")
         self.draft = self._choose_draft()
@@ -50,14 +51,9 @@ class EngineConfig:
         if self.draft and self.draft is not self.target:
             self.checkpoints.insert(0, self.draft)  # the smaller fails sooner
         self.date = datetime.date.fromisoformat(options.chat_date or str(datetime.date.today()))
-        self.encoder = PromptEncoder(
-            self.target.tokenizer,
-            self.target.bos_token_id,
-            self.context,
-            self.date,
-            self.target.end_token_ids,
-        )
-        self._grammars = Grammars(self.target.tokenizer, self.target.vocab_size)
+        tokenizer, ends = target.tokenizer, target.end_token_ids
+        self.encoder = PromptEncoder(tokenizer, target.bos_token_id, self.context, self.date, ends)
+        self._grammars = Grammars(tokenizer, target.vocab_size)
         # A GPU's cache takes its memory at once, and a size that was asked for is there to use.
         is_elastic = device.type == "cpu" and options.kv_cache_tokens is None
         self.spare_blocks = blocks_for(SPARE_TOKENS) if is_elastic else None
@@ -73,19 +69,14 @@ class EngineConfig:
 
     def request_builder(self, result_copies: int = 1) -> RequestBuilder:
         """`result_copies` is how many times its size a result takes on its way out."""
-        cache, spare = self._cache_tokens(), self._host_memory
+        target, cache, spare = self.target, self._cache_tokens(), self._host_memory
         if self.device.type == "cpu":
             spare -= self._weight_bytes + cache * self._cache_bytes_per_token
-        for_results = int(spare * RESULT_SHARE / result_copies)
+        for_results = max(int(spare * RESULT_SHARE / result_copies), LEAST_RESULT_BYTES)
+        capacity = Capacity(self.context, cache, for_results, target.vocab_size)
+        vocabulary, ends = Vocabulary(target.tokenizer), target.end_token_ids
         return RequestBuilder(
-            self.encoder,
-            Vocabulary(self.target.tokenizer),
-            self._grammars,
-            Capacity(
-                self.context, cache, max(for_results, LEAST_RESULT_BYTES), self.target.vocab_size
-            ),
-            self.target.end_token_ids,
-            self.target.sampling_defaults,
+            self.encoder, vocabulary, self._grammars, capacity, ends, target.sampling_defaults
         )
 
     @property
@@ -112,15 +103,19 @@ class EngineConfig:
         return draft
 
     def _cache_tokens(self) -> int:
-        """Its default rests on estimated shapes until the checkpoints are loaded."""
-        return cache_tokens(
-            self.options.kv_cache_tokens,
-            self.options.max_batch_size * blocks_for(self.context) * BLOCK_SIZE,
-            self._weight_bytes,
-            self._cache_bytes_per_token,
-            self.device,
-            self._memory,
-        )
+        """Its default rests on estimated sizes until the checkpoints are loaded."""
+        options, device, spare = self.options, self.device, self._memory - self._weight_bytes
+        room = spare // max(1, self._cache_bytes_per_token)
+        useful = options.max_batch_size * blocks_for(self.context) * BLOCK_SIZE
+        if (default := min(useful, int(room * CACHE_SHARE[device.type]))) < 1:
+            sizes = f"need {_gib(self._weight_bytes)}, and {device} has {_gib(self._memory)}"
+            raise InputError(f"too little memory: the weights {sizes}")
+        if (tokens := options.kv_cache_tokens or default) > room:
+            raise InputError(
+                f"too little memory for kv_cache_tokens {tokens:,}: {device} has "
+                f"{_gib(spare)} beside the weights, which holds {room:,} tokens at most"
+            )
+        return tokens
 
     @property
     def _weight_bytes(self) -> int:
@@ -130,6 +125,10 @@ class EngineConfig:
     def _cache_bytes_per_token(self) -> int:
         cached = [self.target] if self.options.draft == "self" else self.checkpoints
         return sum(each.cache_bytes_per_token for each in cached)
+
+
+def _gib(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB"
 
 
 def _choose_device(options: EngineOptions) -> torch.device:

@@ -128,7 +128,7 @@ def _drafting(
         kind = SelfDraft if is_self else DraftModel
         proposer: Proposer = kind(runner, draft.context, blocks, early_stop)
     elif config.options.draft == "ngram":
-        proposer = NgramDraft(target.vocab_size, config.device)
+        proposer = NgramDraft(config.device)
     else:
         return None, 0, None
     if config.draft_tokens is not None:

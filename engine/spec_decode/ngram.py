@@ -1,4 +1,7 @@
-"""Proposes what followed the last few tokens when they came up before, in prompt or output."""
+"""Proposes what followed the last few tokens when they came up before (prompt lookup).
+
+It copies the sequence's own tokens, which have passed the gate.
+"""
 
 import sys
 from itertools import cycle, islice
@@ -6,7 +9,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from engine.sampling.gate import first_illegal
 from engine.sampling.packing import as_longs
 from engine.sampling.readback import Readback
 from engine.sampling.running_batch import RunningBatch
@@ -46,8 +48,8 @@ class NgramIndex:
 class NgramDraft(Proposer):
     guesses: tuple[float, ...] = (0.25, 0.45, 0.65, 0.8, 0.9)
 
-    def __init__(self, vocab_size: int, device: torch.device) -> None:
-        self._vocab_size, self._device = vocab_size, device
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._indexes: WeakKeyDictionary[object, NgramIndex] = WeakKeyDictionary()
 
     def match(self, scheduled: ScheduledSequence) -> int:
@@ -56,17 +58,12 @@ class NgramDraft(Proposer):
     def propose(
         self, batch: list[ScheduledSequence], running: RunningBatch, readback: Readback
     ) -> Proposal:
-        drafts = [self._look_up(scheduled) if scheduled.lookahead else [] for scheduled in batch]
+        drafts = [self._index(x).continuation(x.lookahead) if x.lookahead else [] for x in batch]
         if running.keeps_history and any(drafts):
             wanted = [(place, at) for place, draft in enumerate(drafts) for at in range(len(draft))]
             token_ids = as_longs((drafts[place][at] for place, at in wanted), self._device)
             running.write_drafted(running.rows(wanted), token_ids)
         return Proposal.of(drafts, self._device)
-
-    def _look_up(self, scheduled: ScheduledSequence) -> list[int]:
-        draft = self._index(scheduled).continuation(scheduled.lookahead)
-        illegal = first_illegal(draft, self._vocab_size)
-        return draft if illegal is None else draft[: draft.index(illegal)]
 
     def _index(self, scheduled: ScheduledSequence) -> NgramIndex:
         if (index := self._indexes.get(scheduled.sequence)) is None:

@@ -1,4 +1,4 @@
-"""How much memory the device has, and how large a cache that leaves room for."""
+"""How much memory this process may take."""
 
 import gc
 import os
@@ -9,12 +9,8 @@ from pathlib import Path
 
 import torch
 
-from engine.errors import InputError
 from engine.system import cgroups
 from engine.system.pages import return_freed_pages
-
-# Of what the weights leave. The rest is for activations and logits, and on a CPU, other programs.
-_DEFAULT_SHARE = {"cpu": 0.25, "cuda": 0.7}
 
 
 def device_memory(device: torch.device) -> int:
@@ -46,30 +42,3 @@ def return_unused_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
     return_freed_pages()
-
-
-def cache_tokens(
-    requested: int | None,
-    useful: int,
-    weights: int,
-    per_token: int,
-    device: torch.device,
-    memory: int,
-) -> int:
-    """`requested` if it fits beside the weights; if unset, as much of `useful` as fits well."""
-    room = (memory - weights) // max(1, per_token)
-    default = min(useful, int(room * _DEFAULT_SHARE[device.type]))
-    if default < 1:
-        raise InputError(
-            f"too little memory: the weights need {_gib(weights)}, and {device} has {_gib(memory)}"
-        )
-    if requested is not None and requested > room:
-        raise InputError(
-            f"too little memory for kv_cache_tokens {requested:,}: {device} has "
-            f"{_gib(memory - weights)} beside the weights, which holds {room:,} tokens at most"
-        )
-    return requested or default
-
-
-def _gib(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB"

@@ -41,7 +41,7 @@ class Job:
         self.write(ROWS)
 
     def write(self, rows):
-        self.input.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        self.input.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
     def __call__(self, *flags):
         return run(self._capfd, *self.call, "--output", self.output, *flags)

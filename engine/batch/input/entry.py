@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from engine.batch.strict_json import plain
@@ -19,7 +18,7 @@ class Entry:
     error: str | None = None
     is_cells: bool = False  # a table's cells, where text has to stand for every type
     is_typed: bool = False  # from Arrow, where a nested value has the keys of all rows
-    note: str | None = None  # a warning about how it was read
+    warning: str | None = None  # about how it was read
     new_header: str | None = None  # the place of the first header above it that differs
 
 
@@ -34,5 +33,4 @@ def typed_entry(place: str, fields: Mapping[str, Any]) -> Entry:
 class Reading(NamedTuple):
     entries: Iterator[Entry]
     header: Sequence[str] | None = None  # none where each row names its own fields
-    note: str | None = None  # a choice of the reader's that the user should hear of
-    chosen: Mapping[str, Any] = MappingProxyType({})  # what input options meant, unset ones too
+    warning: str | None = None  # a choice of the reader's that the user should hear of

@@ -6,12 +6,12 @@ import re
 import shutil
 import tempfile
 from contextlib import ExitStack
-from itertools import islice, pairwise, starmap
+from itertools import islice, pairwise, zip_longest
 from pathlib import PurePath
 
 from engine.batch.input.columns import Columns
 from engine.batch.input.entry import Reading
-from engine.batch.input.header import DELIMITERS, HeaderSearch
+from engine.batch.input.header import EXCEL_HINT, Line, first_lines
 from engine.batch.input.json_array import read_json_array
 from engine.batch.input.lines import read_json_lines, read_text
 from engine.batch.input.parquet import read_parquet
@@ -57,22 +57,18 @@ def start_reading(
     source = Source(start, content, options.encoding)
     if chosen == "auto":
         chosen = _recognise(source, suffix, options, columns)
-    if chosen == "jsonl":
-        reading = Reading(read_json_lines(source))
-    elif chosen == "json":
-        reading = Reading(read_json_array(source))
-    elif chosen == "text":
-        reading = Reading(read_text(source), ["prompt"])
-    else:
-        reading = read_table(source, options, columns)
-    meant = {"input_format": chosen, "encoding": source.encoding.removesuffix("-sig")}
-    return reading._replace(chosen={**meant, **reading.chosen})
+    if chosen == "text":
+        return Reading(read_text(source), ["prompt"])
+    if chosen in ("json", "jsonl"):
+        return Reading(read_json_array(source) if chosen == "json" else read_json_lines(source))
+    return read_table(source, options, columns)
 
 
 def _recognise(source: Source, suffix: str, options: InputOptions, columns: Columns) -> str:
     if suffix in (".csv", ".tsv") or options.delimiter or options.header_line:
         return "csv"
-    first = next(source.peek(), "").strip()
+    if EXCEL_HINT.fullmatch(first := next(source.peek(), "").strip()):
+        return "csv"
     is_lines = suffix in (".jsonl", ".ndjson")
     if _ARRAY.match(first) or (suffix == ".json" and first.startswith("[")):
         return "json"
@@ -84,42 +80,37 @@ def _recognise(source: Source, suffix: str, options: InputOptions, columns: Colu
             return "json"
     if is_lines or suffix == ".json" or not first or _OBJECT.match(first):
         return "jsonl"
-    return _table_or_text(source, suffix == ".txt", options, columns)
+    return _table_or_text(first_lines(source, options, columns), suffix == ".txt", columns)
 
 
-def _table_or_text(source: Source, is_txt: bool, options: InputOptions, columns: Columns) -> str:
+def _table_or_text(lines: list[Line], is_txt: bool, columns: Columns) -> str:
     """Excel saves tables as .txt too, but that name takes a clearer header to overrule."""
-    text_would_do = not columns.missing(["prompt"])
-    search = HeaderSearch(source, options, columns)
-    for header in search.matches():
-        is_first = header.number == source.first_number
-        if header.filled > 1 and (is_first or not header.dialect["skipinitialspace"]):
-            if text_would_do and not search.fits_the_next_row(header):
-                raise InputError(
-                    f"line {header.number} could be a table's header, or text; "
-                    "give --input-format csv or --input-format text"
-                )
-            return "csv"
-        if not text_would_do or (is_first and not is_txt):
-            return "csv"
-    lines = [line for line in source.peek() if line.strip()]
-    if not is_txt and any(map(_OBJECT.match, lines)):
+    has_json = not is_txt and any(_OBJECT.match(line.text) for line in lines)
+    if columns.missing(["prompt"]):  # so text would not do
+        return "jsonl" if has_json and not any(line.has_prompt for line in lines) else "csv"
+    if lines and lines[0].has_prompt and lines[0].filled == 1 and not is_txt:
+        return "csv"
+    filled = [line for line in lines if line.filled]
+    for line, below in zip_longest(filled, filled[1:]):
+        is_first = line is lines[0]
+        if line.has_prompt and line.filled > 1 and (is_first or not line.is_spaced):
+            # Prose may hold the word "prompt" between commas, and lines above it would be lost.
+            fits = below and (below.mark, len(below.cells)) == (line.mark, len(line.cells))
+            if is_first and (fits or not below or not line.is_spaced):
+                return "csv"
+            if fits and not below.is_spaced:
+                return "csv"
+            raise InputError(
+                f"line {line.number} could be a table's header, or text; "
+                "give --input-format csv or --input-format text"
+            )
+    if has_json:
         return "jsonl"  # whose first line is broken
-    if not any(starmap(_may_start_a_table, pairwise(lines[:4]))):
-        return "text"
-    if not text_would_do:
-        return "csv"  # for the error that lists its columns
-    if is_txt and not all("\t" in line.strip() for line in lines[:2]):
-        return "text"
-    raise InputError(
-        "it could be a table with no prompt column, or text; give --prompt-column "
-        "or --template for a table, or --input-format text"
-    )
-
-
-def _may_start_a_table(line: str, following: str) -> bool:
-    """In prose, a comma has a space or a digit after it."""
-    return any(
-        mark in following and mark in line and not re.search(rf"[{mark}][ \d]", line)
-        for mark in DELIMITERS
-    )
+    for line, below in pairwise(lines[:4]):
+        is_prose = re.search(rf"[{line.mark}][ \d]", line.text) or (is_txt and line.mark != "\t")
+        if len(line.cells) > 1 and line.mark in below.text and not is_prose:
+            raise InputError(
+                "it could be a table with no prompt column, or text; give --prompt-column "
+                "or --template for a table, or --input-format text"
+            )
+    return "text"

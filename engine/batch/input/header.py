@@ -10,14 +10,18 @@ from engine.batch.input.source import Source
 from engine.errors import InputError
 from engine.options.input import InputOptions
 
-DELIMITERS = ",;\t|"
-_HEADER_LINES = 20  # a quoted name may hold line breaks
+_DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\udfff"  # no decoded text has it
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_HEADER_LINES = 20  # a quoted name may hold line breaks
+EXCEL_HINT = re.compile(r'"?sep=([^"])"?\s*', re.IGNORECASE)
 
 
-class Header(NamedTuple):
-    number: int  # of its line
+class Line(NamedTuple):
+    """One of the first lines, split as it would be if it were the header."""
+
+    number: int
+    text: str
+    has_prompt: bool
     cells: list[str]
     dialect: dict[str, Any]  # for csv.reader
 
@@ -25,96 +29,61 @@ class Header(NamedTuple):
     def filled(self) -> int:
         return sum(1 for cell in self.cells if cell.strip())
 
+    @property
+    def mark(self) -> str:
+        return str(self.dialect["delimiter"])
 
-class HeaderSearch:
-    def __init__(self, source: Source, options: InputOptions, columns: Columns) -> None:
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW + 1))
-        self._options = options
-        self._columns = columns
-        self._first = source.first_number
-        self._lines = list(source.peek())
-        hint = _EXCEL_HINT.fullmatch(self._lines[0]) if self._lines else None
-        self._given = options.delimiter or (hint[1] if hint and hint[1] != '"' else None)
-        if options.input_format == "tsv":
-            self._given = self._given or "\t"
-        if hint:
-            self._lines[0] = "\n"
+    @property
+    def is_spaced(self) -> bool:
+        return bool(self.dialect["skipinitialspace"])
 
-    def matches(self) -> list[Header]:
-        """The lines that have the prompt's columns."""
-        return [each for each in self._candidates() if self._columns.has_prompt(each.cells)]
 
-    def header(self) -> Header | None:
-        """With no match, the fullest line, whose names the error will list."""
-        if not (matches := self.matches()):
-            candidates = self._candidates()
-            return max(
-                candidates, key=lambda each: (len(each.cells) > 1, each.filled), default=None
-            )
-        header = matches[0]
-        rivals = [each.number for each in matches if each.filled > header.filled]
-        if self._options.header_line is None and self._continues_a_table(header):
-            rivals.append(self._first)
-        if rivals:
-            first, second = sorted([header.number, rivals[0]])
+def first_lines(source: Source, options: InputOptions, columns: Columns) -> list[Line]:
+    """Those that are not blank. Each takes the delimiter that shows the prompt's columns, and then
+    the most columns."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW + 1))
+    texts = list(source.peek())
+    hint = EXCEL_HINT.fullmatch(texts[0]) if texts else None
+    given = options.delimiter or (hint and hint[1]) or "\t" * (options.input_format == "tsv")
+
+    def split(at: int, mark: str) -> Line:
+        dialect: dict[str, Any] = {
+            "strict": True,
+            "delimiter": mark,
+            "quoting": csv.QUOTE_MINIMAL if options.quoting else csv.QUOTE_NONE,
+            # Only where the header shows that habit: a prompt's own leading space matters.
+            "skipinitialspace": 0 < texts[at].count(mark) == texts[at].count(mark + " "),
+        }
+        try:
+            cells = next(csv.reader(texts[at : at + _HEADER_LINES], **dialect), [])
+        except csv.Error:
+            cells = []
+        return Line(source.first_number + at, texts[at], columns.has_prompt(cells), cells, dialect)
+
+    def best(at: int) -> Line:
+        splits = (split(at, mark) for mark in given or _DELIMITERS)
+        line = max(splits, key=lambda each: (each.has_prompt, len(each.cells)))
+        return line if given or len(line.cells) != 1 else split(at, _NO_DELIMITER)
+
+    return [best(at) for at in range(bool(hint), len(texts)) if texts[at].strip()]
+
+
+def find_header(lines: list[Line], wanted: int | None) -> Line | None:
+    """The first with the prompt's columns, or else the fullest, whose names the error will list."""
+    filled = [line for line in lines if line.filled and wanted in (None, line.number)]
+    if wanted and not filled:
+        raise InputError(f"--header-line {wanted}: that line is blank, or not one of the first 100")
+    if (header := next((line for line in filled if line.has_prompt), None)) is None:
+        return max(filled, key=lambda line: (len(line.cells) > 1, line.filled), default=None)
+    for line in filled:
+        # A line above that is as full is no title: a row's cell may hold the word "prompt".
+        is_as_full = line.mark == header.mark and 1 < header.filled <= line.filled <= len(
+            header.cells
+        )
+        is_no_title = line.number < header.number and is_as_full and not line.is_spaced
+        if is_no_title or (line.has_prompt and line.filled > header.filled):
+            first, second = sorted([header.number, line.number])
             raise InputError(
                 f"line {first} or line {second} could be the header; say which with --header-line"
             )
-        return header
-
-    def fits_the_next_row(self, header: Header) -> bool:
-        below = range(header.number + 1, self._first + len(self._lines))
-        rows = (self._split_at(number, header.dialect["delimiter"]) for number in below)
-        row = next((row for row in rows if row.filled), None)
-        if header.number == self._first:
-            is_prose = header.dialect["skipinitialspace"]
-            return not is_prose or row is None or len(row.cells) == len(header.cells)
-        # Lines would be dropped as a title, so prose with as many commas is not enough.
-        return bool(row and row.dialect == header.dialect and len(row.cells) == len(header.cells))
-
-    def has_text_above(self, header: Header) -> bool:
-        return any(line.strip() for line in self._lines[: header.number - self._first])
-
-    def _candidates(self) -> list[Header]:
-        numbers = range(self._first, self._first + len(self._lines))
-        if (wanted := self._options.header_line) is None:
-            return [header for header in map(self._split, numbers) if header.filled]
-        if wanted not in numbers or not self._split(wanted).filled:
-            raise InputError(
-                f"--header-line {wanted}: that line is blank, or not one of the first "
-                f"{len(self._lines)} lines"
-            )
-        return [self._split(wanted)]
-
-    def _split(self, number: int) -> Header:
-        """By the delimiter that shows the prompt's columns, and then the most columns."""
-        splits = [self._split_at(number, mark) for mark in self._given or DELIMITERS]
-        best = max(splits, key=lambda each: (self._columns.has_prompt(each.cells), len(each.cells)))
-        if len(best.cells) == 1 and not self._given:
-            return self._split_at(number, _NO_DELIMITER)  # so that a prompt keeps its commas
-        return best
-
-    def _split_at(self, number: int, delimiter: str) -> Header:
-        lines = self._lines[number - self._first :][:_HEADER_LINES]
-        dialect: dict[str, Any] = {
-            "strict": True,
-            "delimiter": delimiter,
-            "quoting": csv.QUOTE_MINIMAL if self._options.quoting else csv.QUOTE_NONE,
-            # Only where the header shows that habit: a prompt's own leading space matters.
-            "skipinitialspace": 0 < lines[0].count(delimiter) == lines[0].count(delimiter + " "),
-        }
-        try:
-            cells = next(csv.reader(lines, **dialect), [])
-        except csv.Error:
-            cells = []
-        return Header(number, cells, dialect)
-
-    def _continues_a_table(self, header: Header) -> bool:
-        """Whether a line above is as full, and so no title: a cell may hold the word "prompt"."""
-        numbers = range(self._first, header.number)
-        above = (self._split_at(number, header.dialect["delimiter"]) for number in numbers)
-        return header.filled > 1 and any(
-            header.filled <= each.filled <= len(header.cells)
-            and not each.dialect["skipinitialspace"]
-            for each in above
-        )
+    return header

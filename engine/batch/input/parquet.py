@@ -20,15 +20,13 @@ def read_parquet(file: IO[bytes], columns: Columns) -> Reading:
     with _damage_reported():
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         names = columns.distinct(table.schema_arrow.names)
-    return Reading(
-        _entries(file, table, names), names, chosen={"input_format": "parquet", "encoding": None}
-    )
+    return Reading(_entries(file, table, names), names)
 
 
 def _entries(file: IO[bytes], table: Any, names: list[str]) -> Iterator[Entry]:
     number = 0
     with _damage_reported():
-        for group, pages in enumerate(_page_sizes(file)):
+        for group, pages in enumerate(page_sizes(file)):
             if pages > _MAX_PAGES:
                 raise InputError(
                     f"the row group from row {number + 1} is too large, or a row of it too long: "
@@ -44,13 +42,6 @@ def _entries(file: IO[bytes], table: Any, names: list[str]) -> Iterator[Entry]:
                         yield Entry(f"row {number}", error=TOO_LONG)
                     else:
                         yield typed_entry(f"row {number}", dict(zip(names, values, strict=True)))
-
-
-def _page_sizes(file: IO[bytes]) -> Iterator[int]:
-    try:
-        yield from page_sizes(file)
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
-        raise InputError("cannot be read as Parquet: a page's header is damaged") from None
 
 
 def _values(column: Any) -> list[Any]:

@@ -15,10 +15,13 @@ _UNPACKED, _PACKED, _DATA, _DATA_V2, _VALUES = 2, 3, 5, 8, 1
 
 def page_sizes(file: IO[bytes]) -> Iterator[int]:
     """For each row group, the bytes of its columns' largest pages together, once unpacked."""
-    file.seek(-8, os.SEEK_END)
-    file.seek(-8 - int.from_bytes(file.read(4), "little"), os.SEEK_END)
-    for group in _struct(file)[_ROW_GROUPS]:
-        yield sum(_largest_page(file, column[_ABOUT_COLUMN]) for column in group[_COLUMNS])
+    try:
+        file.seek(-8, os.SEEK_END)
+        file.seek(-8 - int.from_bytes(file.read(4), "little"), os.SEEK_END)
+        for group in _struct(file)[_ROW_GROUPS]:
+            yield sum(_largest_page(file, column[_ABOUT_COLUMN]) for column in group[_COLUMNS])
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
+        raise OSError("a page's header is damaged") from None
 
 
 def _largest_page(file: IO[bytes], column: dict[int, Any]) -> int:

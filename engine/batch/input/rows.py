@@ -6,9 +6,8 @@ import reprlib
 import stat
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
 from itertools import chain, islice
-from typing import Any, Self
+from typing import Self
 
 from engine.batch.input.entry import Entry, Reading
 from engine.batch.input.formats import start_reading
@@ -39,9 +38,8 @@ class RowReader:
         self.total: int | None = None
         self.settings: list[str] = []
         self.unread_settings: list[str] = []  # columns that are named like settings, and are data
-        self.meant: dict[str, Any] = {}  # the input options, with what the unset ones came to
         self.new_header: tuple[int, str] | None = None  # the rows above it, and its place
-        self._options = options
+        self._options, self.data_columns = options, data_columns
         self._maker = RowMaker(command, options, defaults, data_columns)
         self._names: dict[str, None] = {}  # of the fields met so far, in order
         self._is_openai = False
@@ -102,7 +100,7 @@ class RowReader:
 
     def _survey(self) -> None:
         columns = self._maker.columns
-        entries, header, note, chosen = self._start()
+        entries, header, warning = self._start()
         if header is not None:
             columns.roles(tuple(header))  # raises if two columns have one role
             self._notice(Entry("", dict.fromkeys(header)))
@@ -126,16 +124,9 @@ class RowReader:
         elif (head or header) and (missing := columns.missing(self._names)):
             shown = ", ".join(map(reprlib.repr, islice(self._names, 30))) or "none"
             raise InputError(f"{missing}. The columns are: {shown}")
-        if note:
-            self._warn(note)
+        if warning:
+            self._warn(warning)
         self._report_misnamed()
-        prompts = [name for name in self._names if columns.has_prompt([name])]
-        self.meant = {**asdict(self._options), **chosen}
-        self.meant["id_column"] = self._options.id_column or (
-            "custom_id" if self._is_openai else "id"
-        )
-        if len(prompts) == 1 and not columns.template:
-            self.meant["prompt_column"] = prompts[0]
 
     def _report_misnamed(self) -> None:
         if misnamed := self._maker.columns.misnamed(self._new_names):
@@ -157,10 +148,10 @@ class RowReader:
         return head
 
     def _notice(self, entry: Entry) -> list[str]:
-        """Gives its note, keeps its fields' names, and returns those that are new settings."""
-        if entry.note:
-            self._warn(entry.note)
-            entry.note = None  # the first rows come here twice
+        """Gives its warning, keeps its fields' names, and returns those that are new settings."""
+        if entry.warning:
+            self._warn(entry.warning)
+            entry.warning = None  # the first rows come here twice
         if self._is_openai or entry.fields.keys() <= self._names.keys():
             return []
         names, settings = list(entry.fields), []

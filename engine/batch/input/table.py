@@ -8,18 +8,27 @@ from typing import NamedTuple
 
 from engine.batch.input.columns import Columns
 from engine.batch.input.entry import MAX_ROW, TOO_LONG, Entry, Reading
-from engine.batch.input.header import Header, HeaderSearch
+from engine.batch.input.header import Line, find_header, first_lines
 from engine.batch.input.source import Source
 from engine.errors import InputError
 from engine.options.input import InputOptions
 
 _MAX_LINES = 2**19  # of one row
 _IF_TEXT = "write a quote inside quotes twice, or give --no-quoting if the quotes are text"
+_HEADER_WARNINGS = {
+    "same": "",
+    "other": "{} is read as the header of the rows below it",
+    "maybe": "{} is read as a row; if it is a header, split the file",
+}
+_MERGED = (
+    "{}: quotes make one row of the {} lines from there to line {}, which each look like a row; "
+    "give --no-quoting if the quotes are text"
+)
 
 
 def read_table(source: Source, options: InputOptions, columns: Columns) -> Reading:
-    search = HeaderSearch(source, options, columns)
-    header = search.header()
+    lines = first_lines(source, options, columns)
+    header = find_header(lines, options.header_line)
     if header is None:
         if any(source.peek()):
             raise InputError(
@@ -32,17 +41,12 @@ def read_table(source: Source, options: InputOptions, columns: Columns) -> Readi
     if fault:
         raise InputError(f"line {header.number}: {fault}")
     names = columns.distinct([cell.strip() for cell in cells])
-    note = None
-    if options.header_line is None and search.has_text_above(header):
-        note = (
-            f"line {header.number} is read as the header, and the lines above it are skipped; "
-            "--header-line names another"
-        )
-    mark = header.dialect["delimiter"]
-    chosen = {"input_format": "csv", "header_line": header.number}
-    chosen["delimiter"] = mark if len(cells) > 1 or options.delimiter else None
+    warning = None
+    if options.header_line is None and header is not lines[0]:
+        warning = f"line {header.number} is read as the header, and the lines above it are skipped"
+        warning += "; --header-line names another"
     entries = _entries(rows, _Names(names), header, columns)
-    return Reading(entries, [name for name in names if name], note, chosen)
+    return Reading(entries, [name for name in names if name], warning)
 
 
 class _Row(NamedTuple):
@@ -81,11 +85,8 @@ class _Names:
         order, "other" surely has others, and "maybe" could be data."""
         words = [cell.strip().casefold() for cell in cells]
         shared = self._folded.intersection(words)
-        if (
-            len(shared) < min(2, len(self._folded))
-            or self.width == 1
-            or not columns.has_prompt(cells)
-        ):
+        is_alike = self.width > 1 and len(shared) >= min(2, len(self._folded))
+        if not (is_alike and columns.has_prompt(cells)):
             return None
         if (own := {*words} - {""}) == self._folded:
             return "same"
@@ -94,46 +95,35 @@ class _Names:
 
 
 def _entries(
-    rows: Iterator[_Row], names: _Names, header: Header, columns: Columns
+    rows: Iterator[_Row], names: _Names, header: Line, columns: Columns
 ) -> Iterator[Entry]:
-    notes: dict[str, str | None] = {}  # by kind, since one of each is enough; None once it is given
+    warnings: dict[str, str] = {}  # by kind, since one of each is enough
     new_header = None
     for number, cells, fault, lines in rows:
         place = f"line {number}"
         likeness = None if fault else names.as_header(cells, columns)
+        if likeness:
+            warnings.setdefault(likeness, _HEADER_WARNINGS[likeness].format(place))
         if likeness in ("same", "other"):
             names = _Names(columns.distinct([cell.strip() for cell in cells]))
             new_header = new_header or (place if cells != header.cells else None)
-            if likeness == "other":
-                notes.setdefault("other", f"{place} is read as the header of the rows below it")
         elif fault or any(map(str.strip, cells)):
-            entry = Entry(place, error=fault) if fault else names.entry(place, cells)
-            if likeness:
-                notes.setdefault(
-                    likeness, f"{place} is read as a row; if it is a header, split the file"
-                )
             if len(lines) > 1 and _look_like_rows(lines, header, len(cells)):
-                notes.setdefault(
-                    "merged",
-                    f"{place}: quotes make one row of the {len(lines)} lines from there to line "
-                    f"{number + len(lines) - 1}, which each look like a row; "
-                    "give --no-quoting if the quotes are text",
-                )
-            entry.note, entry.new_header = (
-                "; ".join(filter(None, notes.values())) or None,
-                new_header,
-            )
-            notes = dict.fromkeys(notes)
+                last = number + len(lines) - 1
+                warnings.setdefault("merged", _MERGED.format(place, len(lines), last))
+            entry = Entry(place, error=fault) if fault else names.entry(place, cells)
+            entry.warning, entry.new_header = "; ".join(filter(None, warnings.values())), new_header
+            warnings = dict.fromkeys(warnings, "")
             yield entry
 
 
-def _look_like_rows(lines: list[str], header: Header, width: int) -> bool:
+def _look_like_rows(lines: list[str], header: Line, width: int) -> bool:
     """Many programs write a table with no quoting, where two quotes may enclose whole rows.
 
     A comma of prose has a space after it.
     """
-    mark = header.dialect["delimiter"]
-    is_prose = mark != "\t" and not header.dialect["skipinitialspace"]
+    mark = header.mark
+    is_prose = mark != "\t" and not header.is_spaced
     counts = (x.count(mark) - is_prose * x.count(f"{mark} ") for x in lines if x.strip())
     return width > 1 and all(count == width - 1 for count in counts)
 
@@ -145,7 +135,7 @@ class _LineTooLongError(Exception):
 class _Splitter:
     """Splits rows, from the header on. After a stray quote, the next line starts a row again."""
 
-    def __init__(self, source: Source, header: Header) -> None:
+    def __init__(self, source: Source, header: Line) -> None:
         self._source = source
         self._header = header
         self._lines = dropwhile(lambda line: line[0] < header.number, source.lines())

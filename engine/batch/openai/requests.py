@@ -21,30 +21,13 @@ DEFAULT_ENDPOINT = CHAT
 
 _ENVELOPE = ("custom_id", "method", "url", "body")
 _SETTINGS = SamplingParams.declared()
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
 
 # These have no bearing on the answer.
-_HARMLESS = (
-    "model",
-    "user",
-    "safety_identifier",
-    "metadata",
-    "store",
-    "service_tier",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "parallel_tool_calls",
-    "stream_options",
-)
+_HARMLESS = {"model", "user", "safety_identifier", "metadata", "store", "service_tier"}
+_HARMLESS |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction"}
+_HARMLESS |= {"parallel_tool_calls", "stream_options"}
 # What cannot be honoured, to the values that ask for nothing.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "stream": (False,),
@@ -212,7 +195,7 @@ def _message(given: object, place: str) -> dict[str, Any]:
         raise _wrong(place, "an object", given)
     message = {name: value for name, value in _set_fields(given).items() if value != []}
     role, content = message.get("role"), message.get("content")
-    if not isinstance(role, str) or role not in _ROLES:
+    if role not in _ROLES:
         raise _wrong(f"the role of {place}", "one of " + ", ".join(_ROLES), role)
     for name in message:
         if name not in _MESSAGE_FIELDS:
@@ -220,7 +203,7 @@ def _message(given: object, place: str) -> dict[str, Any]:
     for part in content if isinstance(content, list) else ():
         if isinstance(part, dict) and part.get("type") != "text":
             raise _wrong(f"the type of each part of {place}", "text", part.get("type"))
-    return message | {"role": _ROLES[role]}
+    return message | {"role": "system"} if role == "developer" else message
 
 
 def _one_prompt(prompt: object) -> object:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import warnings
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -102,15 +104,14 @@ class Settings:
             found.append(_change("limit", earlier.limit, state.limit) + ", but it may only grow")
         was = {"chat_date": state.settings["chat_date"], "special_tokens_in_messages": False}
         was |= earlier.settings
-        # As text, since the order of a schema's properties shapes the answers.
         changed = [
             name
             for name, now in state.settings.items()
-            if name != "max_tokens"
-            and json.dumps(self._meaning(name, now))
-            != json.dumps(self._meaning(name, was.get(name)))
+            if self._meaning(name, now) != self._meaning(name, was.get(name))
+            and name != "max_tokens"
         ]
-        alike = self._read_alike(was) if {*changed} & self._rows.meant.keys() else ()
+        of_input = {*changed} & InputOptions.declared().keys()
+        alike = of_input if of_input and self._reads_alike(was) else ()
         return found + [
             _change(n, was.get(n), state.settings[n]) for n in changed if n not in alike
         ]
@@ -150,7 +151,7 @@ class Settings:
             raise InputError(f"max_tokens was {before}, and is now {new}, but it may only grow")
         return old != new or earlier.redoes_cut_rows
 
-    def _meaning(self, name: str, value: Any) -> Any:
+    def _meaning(self, name: str, value: Any) -> str:
         """The same for a default, and for that default spelled out."""
         target, sampling = self._config.target, self._call.sampling
         defaults = {
@@ -166,17 +167,16 @@ class Settings:
             "tools": (None, "[]"),
         }
         default, meant = defaults.get(name, (value, value))
-        return meant if value == default else value
+        return json.dumps(meant if value == default else value)  # as the state holds it
 
-    def _read_alike(self, was: dict[str, Any]) -> set[str]:
-        """The input options that come to the same, such as --encoding utf-8 and no encoding."""
-        call, meant = self._call, self._rows.meant
-        with suppress(InputError):
+    def _reads_alike(self, was: dict[str, Any]) -> bool:
+        """Whether the earlier input options give the same rows, as no encoding and utf-8 do."""
+        call, rows = self._call, self._rows
+        with suppress(InputError), warnings.catch_warnings(action="ignore"):
             options = InputOptions.pick(was | {"limit": call.input.limit})
-            with RowReader(call.command, options, call.sampling) as rows:
-                alike = {name for name, value in rows.meant.items() if value == meant[name]}
-                return alike - {"row_settings"}
-        return set()
+            with RowReader(call.command, options, call.sampling, rows.data_columns) as earlier:
+                return all(old == new for old, new in zip_longest(earlier, rows))
+        return False
 
 
 def _stored_max_tokens(sampling: SamplingParams) -> int | str | None:

@@ -41,7 +41,13 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(read, saved):
 
 @pytest.mark.parametrize(
     "title",
-    ["Prompts\n", "Tickets,,,\n,,,\n", "Tickets, March, May, June\n", 'On,Monday\n"By" me\n\n'],
+    [
+        "Prompts\n",
+        "a;b;c;d\n",
+        "Tickets,,,\n,,,\n",
+        "Tickets, March, May, June\n",
+        'On,Monday\n"By" me\n\n',
+    ],
 )
 def test_a_title_above_the_header_is_skipped_with_a_word(read, title):
     line = title.count("\n") + 1

@@ -4,72 +4,38 @@ Some model types accept a custom attention function, and then silently compute s
 Each check raises an InputError with the reason.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.modeling.backends.transformers.forward import (
-    Module,
-    flat_forward,
-    forward,
-    use_our_attention,
-)
+from engine.modeling.backends.transformers.forward import Module, forward, use_our_attention
 from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
-from engine.modeling.kv_cache import KVShape, TorchKVCache
+from engine.modeling.kv_cache import AttentionParams, KVShape, TorchKVCache
 
-_APPLIED = {"scaling", "sliding_window", "softcap"}
-_HARMLESS = {
-    "dropout",
-    "is_causal",
-    "position_ids",
-    "cache_position",
-    "use_cache",
-    "return_dict",
-    "logits_to_keep",
-    "output_attentions",
-    "output_hidden_states",
-    "output_router_logits",
-}
 _PROBE_TOKENS = 12
 
 
 class _Recorder:
-    """Stands in for attention, and notes what each layer asks of it."""
+    """Stands in for the KV cache, and notes what each layer asks of it."""
 
     def __init__(self) -> None:
         self.shapes: list[KVShape] = []
         self.windows: list[int | None] = []
 
-    def __call__(
-        self,
-        module: torch.nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: Tensor | None,
-        **keywords: Any,
+    def attend(
+        self, layer: int, batch: ForwardBatch, qkv: Sequence[Tensor], params: AttentionParams
     ) -> Tensor:
-        passed = {name for name, given in keywords.items() if given is not None}
-        if ignored := passed - _APPLIED - _HARMLESS:
-            raise InputError(f"its attention needs {', '.join(sorted(ignored))}, which ours lacks")
-        if attention_mask is not None:
-            raise InputError("its attention makes a mask of its own")
-        if keywords.get("is_causal") is False or not getattr(module, "is_causal", True):
-            raise InputError("its attention is not causal")
-        # Llama 4 scales these queries by their place in the call, and too gently for the probe.
-        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-            raise InputError("its attn_temperature_tuning does not read the positions of a batch")
-        self.shapes.append(KVShape(key.shape[1], key.shape[3], value.shape[3]))
-        self.windows.append(keywords.get("sliding_window"))
-        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+        query, key, value = qkv
+        self.shapes.append(KVShape(key.shape[1], key.shape[2], value.shape[2]))
+        self.windows.append(params.window)
+        return value.new_zeros(*query.shape[:2], value.shape[2])
 
     def run(self, model: Module) -> None:
         use_our_attention(model)
-        flat_forward(
-            model, ForwardBatch.of([SequenceChunk([0], 0, [0], sampled=1)], 1, model.device), self
-        )
+        forward(model, ForwardBatch.of([SequenceChunk([0], 0, [0], 1)], 1, model.device), self)
         layers = model.config.get_text_config().num_hidden_layers
         if len(self.shapes) != layers:
             raise InputError(
