@@ -11,7 +11,10 @@ from engine.sampling.packing import PackedSettings
 from engine.system import native
 from tests import emulator
 
-EMULATED = [f"emulator-{order}" for order in emulator.ORDERS]
+EMULATED = [
+    pytest.param(f"emulator-{order}", marks=() if order == "random" else pytest.mark.exhaustive)
+    for order in emulator.ORDERS
+]
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 NATIVE = [*native.INSTRUCTION_SETS, *EMULATED, GPU]
 HUNDREDS = 600  # the rows of a call whose every token is held to the reference's

@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +12,10 @@ from tests import emulator, tiny
 
 def pytest_addoption(parser):
     parser.addoption("--need-gpu", action="store_true", help="fail GPU tests if there is no GPU")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would visit all that the imports made
 
 
 def pytest_runtest_setup(item):

@@ -38,11 +38,12 @@ def examples(page, language="python"):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """With the files that the examples name. Folders with tiny models stand in for SmolLM2."""
+    """With the files that the examples name. Folders with tiny models stand in for real ones."""
     monkeypatch.chdir(tmp_path)
     network = tiny.model(max_position_embeddings=512)
-    for size in ("360M", "135M"):
-        tiny.save(network, f"HuggingFaceTB/SmolLM2-{size}-Instruct", tiny.byte_tokenizer())
+    smol = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M")]
+    for name in (*smol, tiny.GPT2, tiny.DISTILGPT2):
+        tiny.save(network, name, tiny.byte_tokenizer())
     for name in ("models", "configs"):
         Path(name).symlink_to(ROOT / name)
     rows = [json.dumps({"prompt": "Why?" * count, "category": "ab"[count % 2]}) for count in (1, 2)]

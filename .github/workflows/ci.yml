@@ -17,6 +17,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # torch's CUDA build, installed twice, needs the room.
+      # torch's CUDA build needs the room.
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run

@@ -124,13 +124,24 @@ def named(value):
     return getattr(value, "stem", None)
 
 
-@pytest.mark.parametrize("draft", DRAFTS)
-@pytest.mark.parametrize("preset", PRESETS, ids=named)
+def case(*values, is_usual):
+    return pytest.param(*values, marks=() if is_usual else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(
+    ("preset", "draft"),
+    [
+        case(preset, draft, is_usual=draft == DRAFTS[number % len(DRAFTS)])
+        for number, preset in enumerate(PRESETS)
+        for draft in DRAFTS
+    ],
+    ids=named,
+)
 def test_continuations_come_as_often_as_transformers_says(generate, preset, draft):
     assert matches(generate(preset, draft), preset)
 
 
-@pytest.mark.parametrize("preset", SAMPLED, ids=named)
+@pytest.mark.parametrize("preset", [case(x, is_usual=x == SAMPLED[0]) for x in SAMPLED], ids=named)
 def test_lossy_verification_is_rejected(generate, preset):
     assert not matches(generate(preset, "model", "--verify", "candidates"), preset)
 

@@ -31,6 +31,7 @@ def test_a_job_of_version_1_keeps_the_defaults_that_it_began_with(capfd, tmp_pat
     kept = output.read_text()
     call = ["--model", tiny.DISTILGPT2, "--device", "cpu", "--input", folder / "rows.csv"]
     call += ["--template", "The weather in {city}:", "--regex", "[a-z ]{2000}"]
+    call += ["--draft", "ngram", "--draft-tokens", 7]  # the text loops, so this saves most steps
     rest = run(capfd, *call, "--max-tokens", 128, "--row-settings").out.splitlines(keepends=True)
 
     for flags in ([], ["--encoding", "utf-8"]):  # the second finds the state of version 2

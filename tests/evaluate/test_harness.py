@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from functools import partialmethod
 
 import datasets
 import pytest
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
+from lm_eval.tasks import TaskManager
 
 from engine.evaluate.harness import TokenraceLM
 from scripts.bench_harness import metrics, write_tasks
@@ -113,6 +115,13 @@ def test_what_it_cannot_do_is_refused_by_name(target):
             ask(backend, "generate_until", ("a", settings))
     with pytest.warns(RuntimeWarning, match="its start is cut off"):
         ask(backend, "loglikelihood", (LONG, "a"))
+
+
+@pytest.fixture(autouse=True)
+def no_built_in_tasks(monkeypatch):
+    """Listing their thousands of files takes seconds."""
+    start = partialmethod(TaskManager.__init__, include_defaults=False)
+    monkeypatch.setattr(TaskManager, "__init__", start)
 
 
 def test_a_call_that_the_harness_refuses_gets_one_line(capfd, target):

@@ -4,12 +4,22 @@ import pytest
 import torch
 
 from engine.sampling import SamplingBatch, SamplingParams, Status, sample
+from engine.sampling.packing import DTYPES
 from tests.exact import threads
 from tests.sampling.random_calls import random_call
 
+SIZES = [1, 2, 63, 64, 65, 1000, 4097, 50_257]
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("size", [1, 2, 63, 64, 65, 1000, 4097, 50_257])
+
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [
+        pytest.param(size, dtype, marks=() if dtype == DTYPES[at % 3] else pytest.mark.exhaustive)
+        for at, size in enumerate(SIZES)
+        for dtype in DTYPES
+    ],
+    ids=str,
+)
 def test_native_draws_equal_the_references(native_backend, size, dtype):
     for seed in (2 * size, 2 * size + 1):
         logits, batch, options = random_call(seed, size, dtype, 16 if size > 10_000 else 100)
@@ -20,7 +30,7 @@ def test_native_draws_equal_the_references(native_backend, size, dtype):
         assert (expected.status == Status.OK).any()
 
 
-@pytest.mark.parametrize("size", [151_936, 262_144])
+@pytest.mark.parametrize("size", [pytest.param(151_936, marks=pytest.mark.exhaustive), 262_144])
 def test_the_widest_vocabularies_in_use_agree_too(native_backend, size):
     logits, batch, options = random_call(size, size, torch.bfloat16, 6)
     ours = sample(logits, batch, backend=native_backend, **options)

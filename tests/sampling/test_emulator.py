@@ -84,16 +84,18 @@ def test_the_copies_that_a_real_gpu_gets_keep_their_layout(monkeypatch):
     assert sample(logits, batch, backend="cuda").token_ids.equal(expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads ASan's runtime")
 def test_the_contract_holds_under_asan_and_ubsan():
     emulator.build(sanitize=True)
     names = ("adjustments", "agreement", "candidates", "cuda", "filters", "known_answers", "sample")
     files = (f"tests/sampling/test_{name}.py" for name in names)
     chosen = "emulator-random or (test_cuda.py and emulator)"
-    run = run_sanitized("-m", "pytest", "-qsx", "-k", chosen, *files)
+    run = run_sanitized("-m", "pytest", "-qsx", "-m", "", "-k", chosen, *files)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads ASan's runtime")
 def test_asan_sees_a_write_one_byte_past_shared_memory():
     path = emulator.build("tests/emulator/mistakes.cu", sanitize=True)

@@ -102,6 +102,7 @@ def test_the_runner_itself_refuses_an_illegal_id(plain):
         tiny.runner_of(plain).forward([SequenceChunk([-1], 0, [0])])
 
 
+@pytest.mark.exhaustive  # tests/runtime/test_on_device.py has it on a tiny model
 def test_a_long_markdown_table_gives_200_legal_ids_and_top_k_1_is_greedy(gpt2):
     shared = {"ignore_eos": True, "max_tokens": 200, "seed": 0}
     params = [SamplingParams(**shared, **own) for own in ({}, {"top_k": 1}, {"temperature": 0})]

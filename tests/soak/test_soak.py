@@ -1,14 +1,17 @@
 """The short form of scripts/soak, and proof that each of its checks can fail."""
 
+import random
 import sys
 
 import pytest
+import torch
 
 from engine.modeling import forward_batch
+from engine.modeling.backends.cpu.program import Program
 from engine.sampling import gate
 from engine.scheduling import block_manager
 from engine.system import native
-from tests.soak import fuzz, rounds
+from tests.soak import fuzz, fuzz_kernels, fuzz_sampler, rounds
 
 
 def test_a_short_soak_meets_every_kind_of_trouble_and_keeps_every_promise(tmp_path):
@@ -55,6 +58,15 @@ def test_the_soak_finds_a_fault_that_is_put_in(tmp_path, monkeypatch, fault, com
         rounds.soak(tmp_path, seed=0, tokens=1000, setups=rounds.SETUPS[:1])
 
 
+def test_a_short_fuzz_of_the_installed_kernels_is_clean(monkeypatch):
+    monkeypatch.setattr(Program, "may_use_vnni", True)  # the fuzzer changes it
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    counts = fuzz_sampler.fuzz(rng, 20_000) | fuzz_kernels.fuzz(rng, 60)
+    assert counts["shapes of attention"] and len(counts) > 8, counts
+
+
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads ASan's runtime")
 def test_a_short_fuzz_is_clean_and_then_asan_sees_a_read_one_logit_too_far():
     run = fuzz.run(native.supported_instruction_sets()[-1], 0, 50_000, 60, "overrun")
