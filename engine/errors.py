@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 def warn(message: str) -> None:
-    """For a slower path, a fault that was mended, or a doubt about what the user meant."""
+    """For a slower path, a fault that was mended, or input that may not mean what it says."""
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -109,6 +110,13 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
         ]
 
 
+def test_each_file_that_the_architecture_names_exists():
+    files = [str(path) for top in ("engine", "tests", "csrc") for path in (ROOT / top).rglob("*")]
+    named = re.findall(r"[\w/]+\.py|(?<=`)[\w/]+(?=/`)", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 40
+    assert [name for name in named if not any(each.endswith(f"/{name}") for each in files)] == []
+
+
 def run(example):
     names = {}
     exec(example, names)
@@ -121,7 +129,7 @@ def run(example):
 )
 def test_the_python_example_runs(page):
     (example,) = examples(page)
-    run(example)
+    run(textwrap.dedent(example))
 
 
 def test_the_custom_generate_example_continues_both_prompts():

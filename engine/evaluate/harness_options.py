@@ -8,12 +8,11 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from engine.errors import InputError
 from engine.options.call import Call
 from engine.options.chat import ChatOptions
-from engine.options.config_file import read_config
+from engine.options.config_file import checked, read_config
 from engine.options.declare import by_name, unknown_option
 from engine.options.engine import EngineOptions
 from engine.options.presets import locate
 from engine.options.sampling import MODEL_DEFAULTS, TRANSFORMERS_TOP_K, SamplingParams
-from engine.options.value_file import checked
 
 _ENGINE_NAMES = {
     "pretrained": "model",

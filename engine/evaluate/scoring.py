@@ -11,7 +11,7 @@ from engine.runtime.engine import Engine
 
 
 class Passage(NamedTuple):
-    """One token longer than the context at most, since its last token is never fed."""
+    """One token longer than the context at most, since its last token is only scored."""
 
     token_ids: Sequence[int]
     scored: int  # this many last tokens count, and never the first

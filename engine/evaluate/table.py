@@ -10,7 +10,7 @@ LISTED = 5  # differences, and failures; --json has all
 
 
 def lines(report: Report) -> Iterator[str]:
-    backends = {"model path": report.model_backend, "sampler path": report.sampler_backend}
+    backends = {"model backend": report.model_backend, "sampler backend": report.sampler_backend}
     settings = [[name, *map(label, pair)] for name, pair in (report.settings | backends).items()]
     yield from _aligned([["set-up", "A", "B"], *settings])
     if not report.settings:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from engine.errors import InputError, one_line, warn
+from engine.errors import InputError, one_line, restated, warn
 from engine.modeling.backends.base import LoadConfig, Model
 from engine.modeling.backends.choice import check_backend, choose_backend
 from engine.modeling.config import (
@@ -129,10 +129,7 @@ class Checkpoint:
 
 
 def _tokenizer_files(name: str) -> ModelFiles:
-    try:
-        files = ModelFiles(name, None)
-        if not files.has_tokenizer:
+    with restated(f"tokenizer {name}: "):
+        if not (files := ModelFiles(name, None)).has_tokenizer:
             raise InputError("it has no tokenizer's files")
-    except InputError as error:
-        raise InputError(f"tokenizer {name}: {error}") from None
     return files

@@ -1,4 +1,4 @@
-"""Reads a YAML file of options.
+"""Reads options from files: a YAML config, or the file that one value names.
 
 An option's kind decides what its text means. YAML's own guesses would make `1e-5` a string and
 `no` a boolean, so the file is only composed into nodes.
@@ -13,10 +13,10 @@ from typing import Any
 
 import yaml
 
-from engine.errors import InputError, one_line
+from engine.errors import InputError, one_line, restated
 from engine.options.declare import Option, unknown_option
+from engine.options.json_kinds import MAX_CHARACTERS
 from engine.options.kinds import boolean
-from engine.options.value_file import checked
 
 MAX_BYTES = 2**20
 _NUMBER_OR_BOOLEAN = r"(?ai)true|false|-?(0|[1-9]\d{,400})(\.\d+)?(e[-+]?\d+)?"
@@ -41,6 +41,29 @@ def read_config(path: str, options: Mapping[str, Option], files: list[str]) -> d
             cause = error if isinstance(error, InputError) else "nested too deeply"
             raise InputError(f"{path}, line {key.start_mark.line + 1}: {cause}") from None
     return values
+
+
+def checked(option: Option, value: Any, files: list[str]) -> Any:
+    """A flag or a config may name the file of a schema, tools or a template. A row never does."""
+    if not (isinstance(value, str) and option.kind.names_file(value)):
+        return option.check(value)
+    files.append(value)
+    try:
+        with open(value, "rb") as file:
+            data = file.read(4 * MAX_CHARACTERS + 1)
+    except (OSError, ValueError) as error:
+        what = "JSON" if option.kind.stores is object else "a Jinja template"
+        cause = f"nor a file that opens: {value[:200]}: {getattr(error, 'strerror', error)}"
+        raise InputError(f"{option.name} is neither {what} {cause}") from None
+    if len(data) > 4 * MAX_CHARACTERS:
+        raise InputError(f"{value}: {option.name} may hold {MAX_CHARACTERS:,} characters at most")
+    try:
+        with restated(f"{value}: "):
+            return option.check(data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        cause = f"not valid {error.encoding}; save it as UTF-8"
+        raise InputError(f"{value}, line {line}: {cause}") from None
 
 
 def _entries(path: str) -> Iterator[tuple[yaml.Node, yaml.Node]]:

@@ -8,11 +8,10 @@ from typing import Any, NoReturn
 
 from engine.errors import InputError
 from engine.options.call import Call
-from engine.options.config_file import read_config
+from engine.options.config_file import checked, read_config
 from engine.options.declare import Option, Options, by_name, unknown_option
 from engine.options.presets import locate, shipped
 from engine.options.sampling import MODEL_DEFAULTS, with_one_constraint
-from engine.options.value_file import checked
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,5 +1,6 @@
 """A token's Exp(1) noise, in plain torch. csrc/sampler/noise.h is the kernels' copy.
 
+The largest weight / noise wins: this is the Gumbel-max trick, without its logarithms.
 A 32-bit word lives in an int64 here.
 """
 

@@ -52,15 +52,15 @@ class RunningBatch:
         rows, columns_there, ids = as_longs(places + columns + token_ids, self._device).view(3, -1)
         self._batch.history[rows, columns_there] = ids.int()
 
-    def rows(self, wanted: list[tuple[int, int]]) -> SamplingBatch:
+    def rows(self, rows: list[tuple[int, int]]) -> SamplingBatch:
         """A row for each (place, count): the token after that many drafted ones.
 
         Draft and target make their rows here, and so share their settings and noise.
         """
         generated = [len(each.token_ids) - len(each.prompt_ids) for each in self._held]
         return self._batch.select(
-            as_longs((place for place, _ in wanted), self._device),
-            as_longs((generated[place] + count for place, count in wanted), self._device),
+            as_longs((place for place, _ in rows), self._device),
+            as_longs((generated[place] + count for place, count in rows), self._device),
         )
 
     def write_drafted(self, rows: SamplingBatch, token_ids: Tensor) -> None:

@@ -23,7 +23,7 @@ class BlockManager:
     """A block is untouched, free, held by some sequences, or idle: kept for its text alone.
 
     Untouched memory is taken only while at most `spare` blocks are idle. Each change is so ordered
-    that Ctrl-C can at worst lose a block, and the next empty pool recovers that.
+    that Ctrl-C can at worst lose a block, and that is recovered once no sequence is left.
     """
 
     def __init__(self, blocks: int, shares_prefixes: bool, spare: int) -> None:

@@ -61,7 +61,7 @@ class Scheduler:
             # A step yields one token more than it drafts, and all of them must have room.
             lookahead = max(0, min(draft_tokens, sequence.room - 1)) if end == known else 0
             if not self._make_room(sequence, known + lookahead):
-                # If it was alone, Ctrl-C has lost a block, which the pool recovers now it is empty.
+                # If it was alone, Ctrl-C has lost a block, which a new start recovers.
                 return batch or self.schedule(draft_tokens)
             if begins:
                 self._stats.reused_tokens += sequence.cached

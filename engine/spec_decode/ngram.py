@@ -60,9 +60,9 @@ class NgramDraft(Proposer):
     ) -> Proposal:
         drafts = [self._index(x).continuation(x.lookahead) if x.lookahead else [] for x in batch]
         if running.keeps_history and any(drafts):
-            wanted = [(place, at) for place, draft in enumerate(drafts) for at in range(len(draft))]
-            token_ids = as_longs((drafts[place][at] for place, at in wanted), self._device)
-            running.write_drafted(running.rows(wanted), token_ids)
+            rows = [(place, at) for place, draft in enumerate(drafts) for at in range(len(draft))]
+            token_ids = as_longs((drafts[place][at] for place, at in rows), self._device)
+            running.write_drafted(running.rows(rows), token_ids)
         return Proposal.of(drafts, self._device)
 
     def _index(self, scheduled: ScheduledSequence) -> NgramIndex:

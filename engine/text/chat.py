@@ -95,20 +95,20 @@ def _probe(
 def _warnings(template: ChatTemplate, messages: list[Message], options: ChatOptions) -> list[str]:
     given = [*template.variables, *["tools"] * bool(options.offered_tools)]
     given += ["tool_calls"] * any("tool_calls" in each for each in messages)
-    doubts = [
+    warnings = [
         f"the chat template does not read {name:.80}, so the model does not see it"
         for name in given
         if not template.reads(name)
     ]
-    doubts += [
+    warnings += [
         f"the chat template drops messages of the role {role!r:.80}, so the model does not see them"
         for role in dict.fromkeys(each["role"] for each in messages)
         if not template.shows(role)
     ]
     is_unsaid = options.continue_final_message is None and options.add_generation_prompt is None
     if is_unsaid and messages[-1]["role"] == "assistant":
-        doubts.append(
+        warnings.append(
             "a chat ends with the assistant, whose message is closed before another begins; "
             "set continue_final_message to continue it"
         )
-    return doubts
+    return warnings

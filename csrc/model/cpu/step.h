@@ -33,7 +33,7 @@ struct Source {
 
 struct Step {
   int64_t kind;
-  int64_t is_selected;  // it has a row for each wanted token, not for each token
+  int64_t is_selected;  // it has a row only for each token that gets logits
   View in, out;
   int64_t adds;  // embed, linear: the result is added to `out`
   Matrix matrix;

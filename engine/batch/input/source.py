@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from engine.batch.input.entry import MAX_ROW, TOO_LONG
-from engine.errors import InputError, one_line
+from engine.errors import InputError, one_line, restated
 
 _PEEK_LINES = 100
 _PIECE = 2**20
@@ -48,9 +48,8 @@ def open_input(path: str, stack: ExitStack) -> tuple[str, io.BufferedReader]:
 @contextmanager
 def errors_named(name: str, encoding: str | None) -> Iterator[None]:
     try:
-        yield
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
+        with restated(f"{name}: "):
+            yield
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{name}: the gzip is damaged: {one_line(error)}") from None
     except UnicodeError as error:

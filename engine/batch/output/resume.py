@@ -64,7 +64,7 @@ class Settings:
         self._capacity = config.request_builder(RESULT_COPIES).capacity
 
     def stored(self) -> dict[str, Any]:
-        """With what each default means for this model, on this day and on the plan's device."""
+        """With what each default means for this model, on this day and on this device."""
         (command, options, job, engine, sampling), target = self._call, self._config.target
         settings = asdict(sampling) | sampling.taken_from(target.sampling_defaults)
         settings |= asdict(options) | asdict(command.chat_options)
