@@ -111,8 +111,11 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 
 
 def test_each_file_that_the_architecture_names_exists():
-    files = [str(path) for top in ("engine", "tests", "csrc") for path in (ROOT / top).rglob("*")]
-    named = re.findall(r"[\w/]+\.py|(?<=`)[\w/]+(?=/`)", (ROOT / "docs/architecture.md").read_text())
+    files = [str(x) for top in ("engine", "tests", "csrc") for x in (ROOT / top).glob("**/*")]
+    files += [str(path) for path in ROOT.iterdir()]
+    named = re.findall(
+        r"[\w/]+\.py|(?<=`)[\w/]+(?=/`)", (ROOT / "docs/architecture.md").read_text()
+    )
     assert len(named) > 40
     assert [name for name in named if not any(each.endswith(f"/{name}") for each in files)] == []
 

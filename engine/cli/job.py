@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 def run(call: Call) -> bool:
     """True if some rows failed."""
     call, data_columns = resumed(call)
-    with RowReader(call.command, call.input, call.sampling, data_columns) as rows:
+    with RowReader(call, data_columns) as rows:
         if rows.settings:
             say(f"read as settings: {', '.join(rows.settings)} (--no-row-settings turns that off)")
         if rows.unread_settings:

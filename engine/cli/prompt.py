@@ -21,7 +21,7 @@ def run(call: Call) -> bool:
     text = call.command.prompt or ""
     if text == "-":
         text = read_prompt(call.input.encoding)
-    prompt, params = single_prompt(text, call.command, call.input), call.sampling
+    prompt, params = single_prompt(text, call), call.sampling
     config = EngineConfig(call.engine)
     config.check_call(call)
     _sound_request(config.request_builder(), prompt, params)  # before the wait for the weights

@@ -65,7 +65,7 @@ def run(calls: list[Call], options: CompareOptions) -> int:
 
 
 def _read(call: Call) -> list[InputRow]:
-    with RowReader(call.command, call.input, call.sampling) as rows:
+    with RowReader(call) as rows:
         return list(rows)
 
 

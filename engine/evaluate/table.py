@@ -16,16 +16,8 @@ def lines(report: Report) -> Iterator[str]:
     if not report.settings:
         yield "The two set-ups have the same options."
 
-    head = [
-        "rows",
-        "identical",
-        "first difference",
-        "tokens/s A",
-        "B",
-        "speed-up",
-        "accepted A",
-        "B",
-    ]
+    head = ["rows", "identical", "first difference", "tokens/s A", "B", "speed-up"]
+    head += ["accepted A", "B"]
     yield ""
     yield from _aligned([head, *([name, *_cells(each)] for name, each in named_figures(report))])
     if any(cut := report.overall.cut):

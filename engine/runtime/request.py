@@ -17,7 +17,6 @@ from engine.structured.grammars import Grammars
 from engine.text.detokenizer import Detokenizer, Vocabulary
 from engine.text.messages import Conversation
 from engine.text.prompts import PromptEncoder
-from engine.text.turn_end import TurnEnd
 
 _SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0)
 
@@ -88,12 +87,24 @@ class RequestBuilder:
             return request.refuse(str(error))
 
         stop_loops = max_tokens is None if params.stop_loops is None else params.stop_loops
-        changes = {"stop_loops": stop_loops, **params.taken_from(self.model_defaults)}
+        changes: dict[str, object] = {"stop_loops": stop_loops}
+        changes |= params.taken_from(self.model_defaults)
         turn_end = None
         if isinstance(prompt, Conversation) and not (params.ignore_eos or params.constraint_name):
             turn_end = self.encoder.chat.turn_end(prompt.options)
-        keys, limit = sample_keys(request.seed, ids), request.limit
-        request.sequences = self._sequences(ids, params, changes, keys, limit, turn_end)
+        stop_ids, limit = self._stop_ids(params), request.limit
+        changes |= {"max_tokens": limit.tokens, "stop_token_ids": list(stop_ids)}
+        shared, grammar = params.changed(changes), self.grammars.of(params, stop_ids)
+        before = grammar.lead_in if grammar else ids
+
+        def sequence(index: int, key: int) -> Sequence:
+            scored = params.prompt_logprobs if index == 0 else None
+            own = shared.changed({"seed": key, "prompt_logprobs": scored})
+            text = Detokenizer(self.vocabulary, before, params.skip_special_tokens)
+            constraint = Constraint(grammar) if grammar else None
+            return Sequence(ids, own, stop_ids, text, constraint, limit, index, turn_end)
+
+        request.sequences = map(sequence, range(params.n), sample_keys(request.seed, ids))
         request.unfinished = params.n
         return request
 
@@ -117,26 +128,6 @@ class RequestBuilder:
         if params.stop and not self.vocabulary.has_text:
             raise InputError("stop needs text, and the model has no tokenizer")
         self.grammars.of(params, self._stop_ids(params))
-
-    def _sequences(
-        self,
-        prompt_ids: list[int],
-        params: SamplingParams,
-        changes: Mapping[str, object],
-        keys: Iterator[int],
-        limit: Limit,
-        turn_end: TurnEnd | None,
-    ) -> Iterator[Sequence]:
-        stop_ids = self._stop_ids(params)
-        grammar = self.grammars.of(params, stop_ids)
-        before = grammar.lead_in if grammar else prompt_ids
-        shared = {**changes, "max_tokens": limit.tokens, "stop_token_ids": list(stop_ids)}
-        for index in range(params.n):
-            scored = params.prompt_logprobs if index == 0 else None
-            own = params.overridden(shared | {"seed": next(keys), "prompt_logprobs": scored})
-            text = Detokenizer(self.vocabulary, before, params.skip_special_tokens)
-            constraint = Constraint(grammar) if grammar else None
-            yield Sequence(prompt_ids, own, stop_ids, text, constraint, limit, index, turn_end)
 
     def _stop_ids(self, params: SamplingParams) -> dict[int, str | int | None]:
         """Each token that ends the text, to its stop_reason."""

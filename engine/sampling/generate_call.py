@@ -29,7 +29,7 @@ class GenerateCall:
     Only its own frame has them."""
 
     def __init__(self, model: Any, config: Any) -> None:
-        self._model, self._config = model, config
+        self.model, self.config = model, config
         frame = inspect.currentframe()
         while frame and not (frame.f_code.co_name == "generate" and "streamer" in frame.f_locals):
             frame = frame.f_back
@@ -44,8 +44,8 @@ class GenerateCall:
         self.streamer = self._locals["streamer"]
 
     def check(self) -> None:
-        config = self._config
-        if self._model.config.is_encoder_decoder:
+        config = self.config
+        if self.model.config.is_encoder_decoder:
             raise InputError("the model must be decoder-only, and this is an encoder-decoder")
         if config.num_beams > 1:
             raise InputError(
@@ -64,9 +64,9 @@ class GenerateCall:
     def completed(self, params: SamplingParams) -> SamplingParams:
         """With what `params` leaves unset from the call, or else the model's generation config."""
         given = self._given
-        found = {name: getattr(self._config, name) for name in MODEL_DEFAULTS}
+        found = {name: getattr(self.config, name) for name in MODEL_DEFAULTS}
         if found["top_k"] == TRANSFORMERS_TOP_K:
-            found["top_k"] = given.get("top_k", self._model.generation_config.top_k)
+            found["top_k"] = given.get("top_k", self.model.generation_config.top_k)
         if given.get("do_sample") is False:
             found["temperature"] = 0
         taken = params.taken_from({n: value for n, value in found.items() if value is not None})
@@ -81,9 +81,9 @@ class GenerateCall:
 
     def criteria(self, prepared: Any, params: SamplingParams) -> Any:
         dropped: tuple[type, ...] = (transformers.EosTokenCriteria,) * params.ignore_eos
-        has_no_length = self._locals["has_default_max_length"] and not self._config.max_new_tokens
+        has_no_length = self._locals["has_default_max_length"] and not self.config.max_new_tokens
         if has_no_length and params.is_set("max_tokens"):  # it replaces Transformers' default of 20
-            if self._config.cache_implementation not in (None, "dynamic"):
+            if self.config.cache_implementation not in (None, "dynamic"):
                 raise InputError("cache_implementation needs max_new_tokens, to size the cache")
             dropped += (transformers.MaxLengthCriteria,)
         own = self._locals["stopping_criteria"]

@@ -54,15 +54,8 @@ def _generate(
     call = GenerateCall(model, generation_config)
     try:
         call.check()
-        steps = _steps(
-            call.completed(params),
-            model,
-            input_ids,
-            call.processors(logits_processor),
-            call.criteria(stopping_criteria, params),
-            generation_config,
-            model_kwargs,
-        )
+        rules = call.processors(logits_processor), call.criteria(stopping_criteria, params)
+        steps = _steps(call.completed(params), call, input_ids, *rules, model_kwargs)
         ids = input_ids
         for ids in steps:
             if call.streamer is not None:
@@ -75,17 +68,16 @@ def _generate(
 
 def _steps(
     params: SamplingParams,
-    model: Any,
+    call: GenerateCall,
     input_ids: Tensor,
     processors: Any,
     stopping_criteria: Any,
-    generation_config: Any,
     model_kwargs: dict[str, Any],
 ) -> Iterator[Tensor]:
     """The ids after each step. It keeps `model_kwargs`, with the cache, up to date."""
     if input_ids.numel() == 0:
         raise InputError("input_ids must hold the prompt; inputs_embeds alone is not enough")
-    vocab_size = _vocab_size(model)
+    model, generation_config, vocab_size = call.model, call.config, _vocab_size(call.model)
     prompts = _prompts(input_ids, model_kwargs.get("attention_mask"), vocab_size)
     end_ids, pad_id = _special_ids(generation_config, vocab_size)
     # As for Transformers' own loop, torch.manual_seed makes a call with no seed repeatable.

@@ -3,15 +3,12 @@
 import os
 import threading
 
-from engine import SamplingParams
 from engine.batch.input.rows import RowReader
-from engine.options.command import CommandOptions
-from engine.options.input import InputOptions
+from engine.options.call import Call
 
 
 def open_rows(path, **options):
-    command = CommandOptions.pick(options | {"input": path})
-    return RowReader(command, InputOptions.pick(options), SamplingParams.pick(options))
+    return RowReader(Call.pick(options | {"input": path}))
 
 
 def piped(path, content):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 from engine.batch.input.cells import NOT_SET, read_setting
@@ -14,9 +13,9 @@ from engine.batch.openai.requests import DEFAULT_ENDPOINT, fill, is_request
 from engine.batch.row import InputRow, RowId
 from engine.batch.strict_json import plain, without_nulls
 from engine.errors import InputError, restated
+from engine.options.call import Call
 from engine.options.command import CommandOptions
 from engine.options.declare import by_name
-from engine.options.input import InputOptions
 from engine.options.sampling import SamplingParams
 from engine.options.seeds import row_seed
 from engine.text.messages import Conversation
@@ -25,18 +24,12 @@ _IF_DATA = " (if it is no setting, give --no-row-settings)"
 
 
 class RowMaker:
-    def __init__(
-        self,
-        command: CommandOptions,
-        options: InputOptions,
-        defaults: SamplingParams,
-        data_columns: Collection[str] = (),
-    ) -> None:
-        self.columns = Columns(options, data_columns)
-        self._command = command
-        self._options = options
-        self._job_seed = defaults.seed or 0
-        self._unseeded = replace(defaults, seed=None)
+    def __init__(self, call: Call, data_columns: Collection[str] = ()) -> None:
+        """`data_columns` are never settings."""
+        self.columns = Columns(call.input, data_columns)
+        self._command, self._options = call.command, call.input
+        self._job_seed = call.sampling.seed or 0
+        self._unseeded = call.sampling.changed({"seed": None})
         self._declared = by_name([SamplingParams, CommandOptions])
 
     def row(self, fields: Mapping[str, Any], place: str, default_id: RowId) -> InputRow:
@@ -131,14 +124,14 @@ class RowMaker:
         return _conversation(without_nulls(value) if entry.is_typed else value, self._command)
 
 
-def single_prompt(text: str, command: CommandOptions, options: InputOptions) -> str | Conversation:
+def single_prompt(text: str, call: Call) -> str | Conversation:
     """That of --prompt, whose text fills a template's {prompt}."""
-    if options.template:
-        template = Template(options.template)
+    if call.input.template:
+        template = Template(call.input.template)
         if template.names != ["prompt"]:
             raise InputError("with --prompt, --template may name only {prompt}")
         text = template.fill({"prompt": text})
-    return _as_chat(text, command) if command.wants_chat else text
+    return _as_chat(text, call.command) if call.command.wants_chat else text
 
 
 def _as_chat(text: str, command: CommandOptions) -> Conversation:

@@ -15,9 +15,7 @@ from engine.batch.input.row_maker import RowMaker
 from engine.batch.input.source import errors_named, open_input
 from engine.batch.row import InputRow
 from engine.errors import InputError, warn
-from engine.options.command import CommandOptions
-from engine.options.input import InputOptions
-from engine.options.sampling import SamplingParams
+from engine.options.call import Call
 
 _HEAD = 100  # most rows that are read to learn what kind of input it is
 _MOST_NAMES = 10_000
@@ -26,21 +24,15 @@ _MOST_NAMES = 10_000
 class RowReader:
     """Iterating gives the rows in order, up to the limit. Only a file gives them more than once."""
 
-    def __init__(
-        self,
-        command: CommandOptions,
-        options: InputOptions,
-        defaults: SamplingParams,
-        data_columns: Collection[str] = (),
-    ) -> None:
-        """`data_columns` are never settings."""
+    def __init__(self, call: Call, data_columns: Collection[str] = ()) -> None:
+        command, options = call.command, call.input
         assert command.input is not None
         self.total: int | None = None
         self.settings: list[str] = []
         self.unread_settings: list[str] = []  # columns that are named like settings, and are data
         self.new_header: tuple[int, str] | None = None  # the rows above it, and its place
         self._options, self.data_columns = options, data_columns
-        self._maker = RowMaker(command, options, defaults, data_columns)
+        self._maker = RowMaker(call, data_columns)
         self._names: dict[str, None] = {}  # of the fields met so far, in order
         self._is_openai = False
         self._new_names: list[str] = []  # not yet checked for a misnamed setting

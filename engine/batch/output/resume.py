@@ -174,7 +174,7 @@ class Settings:
         call, rows = self._call, self._rows
         with suppress(InputError), warnings.catch_warnings(action="ignore"):
             options = InputOptions.pick(was | {"limit": call.input.limit})
-            with RowReader(call.command, options, call.sampling, rows.data_columns) as earlier:
+            with RowReader(call._replace(input=options), rows.data_columns) as earlier:
                 return all(old == new for old, new in zip_longest(earlier, rows))
         return False
 

@@ -30,7 +30,7 @@ class RayWorker:
         known = by_name([EngineOptions, SamplingParams, ChatOptions]).keys() | _ROW_OPTIONS
         if strangers := options.keys() - known:
             raise TypeError(unknown_option(min(strangers), known))
-        self._rows = RowMaker(call.command, call.input, call.sampling)
+        self._rows = RowMaker(call)
 
     def __call__(self, batch: Any) -> Any:
         """The batch's columns, with `generated_text`, `error` and `record` added."""
