@@ -19,9 +19,7 @@ def start(main: Callable[[Sequence[str]], int]) -> NoReturn:
     warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
     # The imports' objects live to the end, and collections would take a tenth of the start-up.
     gc.set_threshold(10_000)
-    status = main(sys.argv[1:])
-    gc.freeze()
-    sys.exit(status)
+    sys.exit(main(sys.argv[1:]))
 
 
 def status_of(command: Callable[..., int], *arguments: object) -> int:

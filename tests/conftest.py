@@ -18,6 +18,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would visit all that the imports made
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports frozen objects as leaks at exit
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         (pytest.fail if item.config.getoption("need_gpu") else pytest.skip)("there is no GPU")

@@ -1,7 +1,8 @@
 """A model as a graph of plain records. backends/reference.py specifies what each one computes.
 
 An operation stands for its result: float32, of [tokens, width]. It names its weights as the
-checkpoint does, so a graph needs nothing but the config.
+checkpoint does, so a graph needs nothing but the config. A backend may overwrite a `residual` and
+what `Rotary` turns, so no later operation may read those.
 """
 
 import graphlib
@@ -150,7 +151,7 @@ class Attention(Op):
 
 @dataclass(eq=False, repr=False)
 class Select(Op):
-    """Only the rows of the tokens that get logits."""
+    """Only the rows of the tokens that get logits. A model's head must come after one."""
 
     x: Op
 
@@ -178,6 +179,10 @@ class Graph:
         for each, last_reader in {each: op for op in self.ops for each in op.inputs}.items():
             if each not in (*self.inputs, *self.outputs):
                 self.dead_after[last_reader].append(each)
+        self.selected: set[Op] = set()  # these have rows only for the tokens that get logits
+        for op in self.ops:
+            if isinstance(op, Select) or self.selected.intersection(op.inputs):
+                self.selected.add(op)
         self.weights = {name: spec for op in self.ops for name, spec in op.weights.items()}
         layers = {op.layer: op.state for op in self.ops if isinstance(op, Attention)}
         self.kv_shapes = [layers[layer] for layer in sorted(layers)]

@@ -18,7 +18,7 @@ _CHUNK_NUMBERS = 4 << 20
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A backend packs it into a form of its own."""
+    """One tensor of a checkpoint. `rows` reads some of its rows, in `encoding`."""
 
     shape: tuple[int, ...]
     encoding: torch.dtype

@@ -20,6 +20,8 @@ _TOO_LONG = f"may hold {MAX_CHARACTERS:,} characters at most"
 
 def _json(expected: str, has_shape: Callable[[Any], bool], encode: Callable[[Any], Any]) -> Kind:
     def convert(value: Any) -> str | None:
+        if not (isinstance(value, str | Mapping | list | tuple) or hasattr(value, "tolist")):
+            return None
         try:
             text = _written(_parsed(value) if isinstance(value, str) else value, encode)
             if is_too_deep(plain := json.loads(text)):

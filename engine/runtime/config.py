@@ -12,7 +12,7 @@ from engine.modeling.forward_batch import BLOCK_SIZE, blocks_for
 from engine.options.call import Call
 from engine.options.engine import EngineOptions
 from engine.runtime.request import RequestBuilder
-from engine.sampling.sampler import choose_backend
+from engine.sampling.sampler import choose_sampler
 from engine.scheduling.limits import Capacity
 from engine.structured.grammars import Grammars
 from engine.system.memory import device_memory, host_memory
@@ -22,7 +22,7 @@ from engine.text.prompts import PromptEncoder
 SPARE_TOKENS = 1024  # of finished texts, for which the prefix cache may take more memory
 LOSSY_DRAFT_TOKENS = 4  # in place of auto, under which the text would depend on the clock
 CACHE_SHARE = {"cpu": 0.25, "cuda": 0.7}  # of what the weights leave; activations need some too
-RESULT_SHARE = 2 / 3  # of the host's memory that the weights and the cache leave
+RESULT_SHARE = 2 / 3  # of the host's memory that the weights and the KV cache leave
 LEAST_RESULT_BYTES = 64 << 20  # beside a cache that was asked to take all
 _QUANTIZATIONS = {"none": None, "int8": torch.int8}
 
@@ -38,7 +38,7 @@ class EngineConfig:
         self._load = load = LoadConfig(device, dtype, quantization, options.model_backend)
         target = Checkpoint("model", model, load, limit, options.revision, options.tokenizer)
         self.target, self.context = target, target.context
-        self.sampler = choose_backend(options.sampler, device, self.target.vocab_size)
+        self.sampler = choose_sampler(options.sampler, device, self.target.vocab_size)
         if limit is not None and limit > self.context:
             raise InputError(f"max_model_len is {limit}, but model {model} takes {self.context}")
         self.draft = self._choose_draft()
@@ -54,7 +54,7 @@ class EngineConfig:
         tokenizer, ends = target.tokenizer, target.end_token_ids
         self.encoder = PromptEncoder(tokenizer, target.bos_token_id, self.context, self.date, ends)
         self._grammars = Grammars(tokenizer, target.vocab_size)
-        # A GPU's cache takes its memory at once, and a size that was asked for is there to use.
+        # A GPU's KV cache takes its memory at once, and a size that was asked for is there to use.
         is_elastic = device.type == "cpu" and options.kv_cache_tokens is None
         self.spare_blocks = blocks_for(SPARE_TOKENS) if is_elastic else None
         self._memory = (memory or device_memory(device)) // sharers
@@ -103,7 +103,7 @@ class EngineConfig:
         return draft
 
     def _cache_tokens(self) -> int:
-        """Its default rests on estimated sizes until the checkpoints are loaded."""
+        """The KV cache's size. Its default rests on estimates until the weights are loaded."""
         options, device, spare = self.options, self.device, self._memory - self._weight_bytes
         room = spare // max(1, self._cache_bytes_per_token)
         useful = options.max_batch_size * blocks_for(self.context) * BLOCK_SIZE

@@ -44,7 +44,7 @@ class Request:
     def collect(self, sequence: Sequence) -> None:
         self._outputs[sequence.index] = sequence.output()
         self.unfinished -= 1
-        if sequence.error:  # a failure goes before a cut
+        if sequence.error:  # a failed sample's error wins over a truncated one's
             self._errors[sequence.finish_reason != "error", sequence.index] = sequence.error
         if sequence.params.prompt_logprobs is not None:
             self._prompt_logprobs = sequence.prompt_logprobs

@@ -42,7 +42,7 @@ def passes(token_ids: Tensor, status: Tensor, vocab_size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Gate:
-    """Which sampler the gate calls, for which vocabulary, and where it counts the faults."""
+    """What `SampledTokens` needs: the sampler, its vocabulary, and where faults are counted."""
 
     backend: str
     vocab_size: int
@@ -87,7 +87,7 @@ class SampledTokens:
         return None if is_fault or status != Status.OK else token
 
     def _judge(self, row: int, remedy: str) -> tuple[int, int, bool]:
-        """Its status and id, and whether no sound backend gives those. A failed row has id 0."""
+        """Its status and id, and whether the sampler is at fault. A failed row must have id 0."""
         passed, status, token = map(int, self._read(row))
         if is_fault := not passed and (status not in ERROR_MESSAGES or token != 0):
             self._gate.stats.illegal_ids += 1

@@ -35,14 +35,14 @@ def sample(
     positions = batch.output_lengths if positions is None else _checked_positions(positions, batch)
     if bitmask is not None:
         bitmask = _checked_bitmask(bitmask, logits)
-    name = choose_backend(backend, batch.device, logits.shape[1])
+    name = choose_sampler(backend, batch.device, logits.shape[1])
     out = _unwritten(out, batch)
     module = cpu if name == "cpu" else cuda if name == "cuda" else reference
     module.sample_rows(logits, batch, positions, bitmask, out)
     return out
 
 
-def choose_backend(name: str, device: torch.device, vocab_size: int) -> str:
+def choose_sampler(name: str, device: torch.device, vocab_size: int) -> str:
     """The backend that `name` stands for on this device. Only "auto" falls back, and it warns."""
     if name not in ("auto", "cpu", "cuda", "reference"):
         raise InputError(f"backend must be auto, cpu, cuda or reference, not {name!r}")

@@ -17,7 +17,7 @@ from engine.sampling import SamplingBatch, SamplingParams
 from engine.sampling.gate import Gate, RowError, SampledTokens, check_ids
 from engine.sampling.generate_call import GenerateCall
 from engine.sampling.readback import Readback, Table
-from engine.sampling.sampler import choose_backend
+from engine.sampling.sampler import choose_sampler
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release, and by kind of model
 
@@ -116,7 +116,7 @@ class _Sequences:
         self.ids, self.live = ids, list(range(len(ids)))
         self._is_live = torch.ones(len(ids), dtype=torch.bool, device=ids.device)  # for the device
         self._batch, self._criteria, self._pad_id = batch, criteria, pad_id
-        self._gate = Gate(choose_backend("auto", batch.device, vocab_size), vocab_size, Stats())
+        self._gate = Gate(choose_sampler("auto", batch.device, vocab_size), vocab_size, Stats())
 
     def extend(self, logits: Tensor) -> None:
         """It runs on the device, and the host reads once, unless the gate draws a row again."""

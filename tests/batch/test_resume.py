@@ -573,3 +573,21 @@ def test_a_job_of_version_1_goes_on_unless_it_has_misread_a_second_header(job, d
     assert (again.status, "line 3 of the input is a second header" in again.err) == (
         (0, False) if done == 1 else (2, True)
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "backend", "difference"),
+    [
+        ("--quantize int8", "transformers", 'model_backend was "cpu", and is now "transformers"'),
+        ("--draft DRAFT --verify candidates", "reference", 'draft_quantize was "int8"'),
+        ("--quantize int8", "cpu", None),
+        ("--quantize none", "reference", None),
+    ],
+)
+def test_a_backend_may_change_unless_it_quantizes_differently(
+    job, draft, flags, backend, difference
+):
+    flags = [draft if each == "DRAFT" else each for each in flags.split()]
+    job("--limit", 1, *flags)
+    later = job("--limit", 2, "--model-backend", backend, *flags)
+    assert (later.status, (difference or "done") in later.err) == (2 if difference else 0, True)

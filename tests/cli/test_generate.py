@@ -150,3 +150,10 @@ def test_a_signal_ends_the_command_with_its_status_and_no_traceback(target, numb
         _, errors = process.communicate()
     assert process.returncode == status
     assert b"Traceback" not in errors
+
+
+@pytest.mark.exhaustive
+def test_the_summary_is_the_last_line_with_all_of_transformers_imported(target):
+    flags = ["--model", target, "--model-backend", "transformers", "--prompt", "a"]
+    done = subprocess.run(COMMAND + flags, cwd=ROOT, capture_output=True, check=True)
+    assert b"model transformers" in done.stderr.splitlines()[-1]

@@ -8,7 +8,8 @@ from transformers.models.llama import modeling_llama
 from transformers.pytorch_utils import Conv1D
 
 from engine import SamplingParams
-from engine.modeling.architectures import graph_of
+from engine.modeling import graph as g
+from engine.modeling.architectures import graph_of, llama
 from engine.modeling.backends.cpu.kv_cache import CpuKVCache
 from engine.modeling.backends.cpu.matrix import Packer
 from engine.modeling.backends.cpu.program import Program
@@ -33,7 +34,7 @@ def rope(kind, **settings):
 
 def logits_of(llm):
     runner = tiny.runner_of(llm)
-    first = runner.forward([SequenceChunk(IDS[:23], 0, [2, 0, 1], sampled=23)])
+    first = runner.forward([SequenceChunk(IDS[:23], 0, [2, 0, 1], sampled=20)])
     return torch.cat([first, runner.forward([SequenceChunk(IDS[23:], 23, [2, 0, 1], sampled=17)])])
 
 
@@ -43,7 +44,7 @@ def distance(llm, folder, rounded_to=torch.float32):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for weight in model.parameters():
         weight.copy_(weight.to(rounded_to))
-    expected = model(torch.tensor([IDS])).logits[0]
+    expected = model(torch.tensor([IDS])).logits[0, 3:]
     return (logits_of(llm) - expected).norm() / expected.norm()
 
 
@@ -105,6 +106,13 @@ def test_a_config_that_no_definition_covers_goes_to_transformers(tmp_path, famil
     for asked in ("cpu", "reference"):
         with pytest.raises(ValueError, match=f"model_backend is {asked}, but no definition covers"):
             tiny.load(tmp_path, model_backend=asked)
+
+
+def test_a_definition_that_selects_no_rows_for_its_head_is_refused(target, monkeypatch):
+    x = g.Embedding("model.embed_tokens", tiny.VOCAB_SIZE, 32)
+    monkeypatch.setattr(llama, "define", lambda _: g.Graph([g.Linear(x, {"lm_head": 259}), x]))
+    with pytest.raises(ValueError, match="no Select before the head"):
+        tiny.load(target)
 
 
 @pytest.mark.usefixtures("instruction_set")

@@ -67,6 +67,7 @@ def circular():
     [
         ({"json_schema": __file__}, "json_schema is not valid JSON"),
         ({"json_schema": "[]"}, "json_schema must be a JSON object"),
+        ({"json_schema": b"{}"}, "json_schema must be a JSON object"),
         ({"json_schema": True}, "json_schema must be a JSON object"),
         ({"json_schema": '{"a": 1, "a": 2}'}, "has the key 'a' twice"),
         ({"json_schema": {"const": math.nan}}, "only what JSON can"),

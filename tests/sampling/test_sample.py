@@ -10,7 +10,7 @@ import torch
 
 from engine.sampling import SamplingBatch, SamplingParams, Status, sample
 from engine.sampling.running_batch import RunningBatch
-from engine.sampling.sampler import choose_backend
+from engine.sampling.sampler import choose_sampler
 from engine.scheduling.sequence import Sequence
 from engine.system import native
 
@@ -179,11 +179,11 @@ def test_a_bad_argument_is_refused_by_name(arguments, message):
 
 
 def test_auto_is_native_on_a_cpu_and_says_that_another_device_gets_the_reference():
-    assert choose_backend("auto", torch.device("cpu"), 10) == "cpu"
+    assert choose_sampler("auto", torch.device("cpu"), 10) == "cpu"
     with pytest.warns(RuntimeWarning, match="slow reference sampler: .* on mps"):
-        assert choose_backend("auto", torch.device("mps"), 10) == "reference"
+        assert choose_sampler("auto", torch.device("mps"), 10) == "reference"
     with pytest.raises(ValueError, match="cannot read logits on cuda"):
-        choose_backend("cpu", torch.device("cuda"), 10)
+        choose_sampler("cpu", torch.device("cuda"), 10)
 
 
 def test_with_no_library_auto_warns_and_a_named_backend_raises(monkeypatch):
@@ -195,9 +195,9 @@ def test_with_no_library_auto_warns_and_a_named_backend_raises(monkeypatch):
         sample(torch.zeros(1, 2), seeded(1), backend="cpu")
     native.cuda_library.cache_clear()
     with pytest.warns(RuntimeWarning, match="not built.*nvcc"):
-        assert choose_backend("auto", torch.device("cuda"), 10) == "reference"
+        assert choose_sampler("auto", torch.device("cuda"), 10) == "reference"
     with pytest.raises(ValueError, match="not built"):
-        choose_backend("cuda", torch.device("cuda"), 10)
+        choose_sampler("cuda", torch.device("cuda"), 10)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -106,7 +106,7 @@ def _table_or_text(lines: list[Line], is_txt: bool, columns: Columns) -> str:
             )
     if has_json:
         return "jsonl"  # whose first line is broken
-    for line, below in pairwise(lines[:4]):
+    for line, below in pairwise(lines[: 2 if is_txt else 4]):
         is_prose = re.search(rf"[{line.mark}][ \d]", line.text) or (is_txt and line.mark != "\t")
         if len(line.cells) > 1 and line.mark in below.text and not is_prose:
             raise InputError(

@@ -24,7 +24,7 @@ from engine.runtime.config import LOSSY_DRAFT_TOKENS, EngineConfig
 from engine.system.streams import is_stream
 
 _CHANGE_LOSSY_TEXT = ("verify", "draft", "draft_tokens", "draft_quantize", "candidate_window")
-_FOLLOW_THE_MOMENT = ("dtype", "chat_date", "row_settings")  # so the first run decides
+_KEPT_FROM_THE_FIRST_RUN = ("dtype", "chat_date", "row_settings")  # if they are unset
 _CHANGED_SINCE_VERSION_1 = (*MODEL_DEFAULTS, "max_tokens")
 _UNSET = "auto"  # how the state writes a max_tokens that was not given
 
@@ -36,7 +36,7 @@ def resumed(call: Call) -> tuple[Call, Collection[str]]:
         return call, ()
     declared = by_name(Call.groups().values())
     values = {name: value for group in call for name, value in vars(group).items()}
-    unset = [name for name in _FOLLOW_THE_MOMENT if values[name] == declared[name].default]
+    unset = [name for name in _KEPT_FROM_THE_FIRST_RUN if values[name] == declared[name].default]
     data_columns: Collection[str] = ()
     if earlier.first_version == 1:  # no column was a chat's setting then, or made a row a chat
         unset += [name for name in _CHANGED_SINCE_VERSION_1 if not call.sampling.is_set(name)]
@@ -70,6 +70,8 @@ class Settings:
         settings |= asdict(options) | asdict(command.chat_options)
         del settings["limit"]
         settings |= {n: getattr(engine, n) if engine.is_lossy else None for n in _CHANGE_LOSSY_TEXT}
+        if settings["draft_quantize"] == "auto":
+            settings["draft_quantize"] = self._config.auto_draft_quantize
         return settings | {
             "max_tokens": _stored_max_tokens(sampling),
             "seed": sampling.seed or 0,
@@ -80,6 +82,7 @@ class Settings:
             "tokenizer": target.tokenizer_revision(),
             "dtype": self.dtype(self._config.device.type),
             "quantize": engine.quantize,
+            "model_backend": None if engine.quantize == "none" else target.backend.name,
             "max_model_len": engine.max_model_len,
             "shard": job.shard,
         }
@@ -102,8 +105,8 @@ class Settings:
             )
         if state.limit is not None and (earlier.limit is None or state.limit < earlier.limit):
             found.append(_change("limit", earlier.limit, state.limit) + ", but it may only grow")
-        was = {"chat_date": state.settings["chat_date"], "special_tokens_in_messages": False}
-        was |= earlier.settings
+        was = {name: state.settings[name] for name in ("chat_date", "model_backend")}
+        was |= {"special_tokens_in_messages": False} | earlier.settings  # version 1 lacks these
         changed = [
             name
             for name, now in state.settings.items()

@@ -1,5 +1,5 @@
-"""The model definitions. Each has `covers(config)`, which lists the settings that it computes,
-and `define(config)`, which makes its graph. docs/architecture.md shows how to add one."""
+"""The model definitions. Each has `covers(config)`, which is false for a setting that it does
+not compute, and `define(config)`. docs/architecture.md shows how to add one."""
 
 from typing import Any
 
@@ -13,4 +13,8 @@ def graph_of(config: Any) -> Graph | None:
     """None unless a definition computes all that the config asks for."""
     family = FAMILIES.get(config.model_type)
     is_plain = getattr(config, "is_causal", True) and getattr(config, "num_hidden_layers", 0) > 0
-    return family.define(config) if family and is_plain and family.covers(config) else None
+    if not (family and is_plain and family.covers(config)):
+        return None
+    graph: Graph = family.define(config)
+    assert graph.outputs[0] in graph.selected, "its definition has no Select before the head"
+    return graph

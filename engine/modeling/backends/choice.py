@@ -35,7 +35,8 @@ def choose_backend(config: Any, load: LoadConfig, context: int) -> Backend:
     if graph:
         return CpuBackend(graph, load, config.dtype)
     if load.backend not in ("auto", "transformers"):
-        raise InputError(f"model_backend is {load.backend}, but no definition covers its config")
+        cause = "no definition covers its config; auto would fall back to transformers"
+        raise InputError(f"model_backend is {load.backend}, but {cause}")
     # Here, since Transformers' modelling code takes seconds to import.
     from engine.modeling.backends.transformers.backend import TransformersBackend
 

@@ -138,6 +138,10 @@ def test_a_bom_wins_over_the_named_encoding(read, codec):
     assert (row.id, row.prompt) == ("x", "café")
 
 
+def test_tabs_below_the_first_line_do_not_make_a_txt_a_table(read):
+    assert prompts(read("a.txt", "Fix:\n3\tx\n4\ty\n")) == ["Fix:", "3\tx", "4\ty"]
+
+
 def test_a_tar_archive_is_not_taken_for_text(read):
     with pytest.raises(InputError, match="tar archive"):
         read("a.tar.gz", gzip.compress(b"a.txt\0\0"))

@@ -14,8 +14,7 @@ import pytest
 from engine import SamplingParams
 from engine.batch.input.row_maker import RowMaker, single_prompt
 from engine.errors import InputError
-from engine.options.command import CommandOptions
-from engine.options.input import InputOptions
+from engine.options.call import Call
 from engine.options.seeds import row_seed
 from engine.text.messages import Conversation
 from tests.batch.reading import open_rows, piped, prompts
@@ -83,10 +82,9 @@ def test_a_column_in_the_template_is_not_a_setting(read):
 def test_prompt_in_a_template_is_the_prompt_column_or_the_flag(read):
     options = {"template": "Q: {prompt}", "prompt_column": "body"}
     assert prompts(read("a.csv", "body\na\n", **options)) == ["Q: a"]
-    command = CommandOptions()
-    assert single_prompt("{a}", command, InputOptions(template="Q: {prompt}")) == "Q: {a}"
+    assert single_prompt("{a}", Call.pick({"template": "Q: {prompt}"})) == "Q: {a}"
     with pytest.raises(InputError, match=r"only \{prompt\}"):
-        single_prompt("{a}", command, InputOptions(template="{body}"))
+        single_prompt("{a}", Call.pick({"template": "{body}"}))
 
 
 def test_named_columns_take_the_place_of_the_usual_ones(read):
@@ -183,9 +181,7 @@ def test_json_lines_come_from_standard_input_as_they_are_written(monkeypatch):
 
 
 def test_typed_values_make_a_row_by_the_same_rules():
-    maker = RowMaker(
-        CommandOptions(), InputOptions(template="{day}", row_settings=True), SamplingParams(seed=4)
-    )
+    maker = RowMaker(Call.pick({"template": "{day}", "row_settings": True, "seed": 4}))
     fields = {"id": math.nan, "day": datetime.date(2024, 1, 2), "top_p": Decimal("0.5")}
     fields |= {"n": np.int64(2), "temperature": np.float32("nan"), "x": np.array([1.0, np.inf])}
     row = maker.row(fields, "row 9", 8)

@@ -25,11 +25,8 @@ class Program:
     def __init__(self, graph: g.Graph, packer: Packer, kv_shapes: Sequence[KVShape] = ()) -> None:
         self._kernels, self._kept = abi.kernels(), packer.kept
         self._kv_shapes = kv_shapes or graph.kv_shapes
-        self._selected: set[g.Op] = set()  # these have rows only for the tokens that get logits
-        for op in graph.ops:
-            if isinstance(op, g.Select) or self._selected.intersection(op.inputs):
-                self._selected.add(op)
-        self._views, widths = _assign_buffers(graph, self._selected)
+        self._selected = graph.selected
+        self._views, widths = _assign_buffers(graph)
         steps = [self._step(op, packer) for op in graph.ops if type(op) not in (g.Input, g.Columns)]
         self._steps = (abi.Step * len(steps))(*steps)
 
@@ -114,7 +111,7 @@ def floats_in_block(shapes: Sequence[KVShape]) -> int:
     return BLOCK_SIZE * sum(each.numbers_per_token for each in shapes)
 
 
-def _assign_buffers(graph: g.Graph, selected: set[g.Op]) -> tuple[dict[g.Op, abi.View], list[int]]:
+def _assign_buffers(graph: g.Graph) -> tuple[dict[g.Op, abi.View], list[int]]:
     """Where each result lies, and each buffer's width. One that nothing will read is used again."""
     views: dict[g.Op, abi.View] = {}
     widths: list[int] = []
@@ -125,9 +122,10 @@ def _assign_buffers(graph: g.Graph, selected: set[g.Op]) -> tuple[dict[g.Op, abi
             whole = views[op.x]
             views[op] = abi.View(whole.buffer, whole.column + op.start, op.width, whole.stride)
         elif overwritten := op.x if isinstance(op, g.Rotary) else getattr(op, "residual", None):
-            assert overwritten in graph.dead_after[op] and overwritten.width == op.width
+            assert overwritten in graph.dead_after[op], "an overwritten result is read again"
+            assert overwritten.width == op.width
             views[op] = views[overwritten]
-        elif unused := free[op in selected, op.width]:
+        elif unused := free[op in graph.selected, op.width]:
             views[op] = abi.View(unused.pop(), 0, op.width, op.width)
         else:
             views[op] = abi.View(len(widths), 0, op.width, op.width)
@@ -136,5 +134,5 @@ def _assign_buffers(graph: g.Graph, selected: set[g.Op]) -> tuple[dict[g.Op, abi
         for each in graph.dead_after[op]:
             holders[buffer := views[each].buffer].remove(each)
             if not holders[buffer]:
-                free[each in selected, widths[buffer]].append(buffer)
+                free[each in graph.selected, widths[buffer]].append(buffer)
     return views, widths
