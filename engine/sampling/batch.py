@@ -73,9 +73,7 @@ class SamplingBatch:
         self.candidate_window = 0
 
         # What the CUDA backend remembers.
-        self.adjustments: list[
-            Tensor
-        ] = []  # its scratch, the largest last; selections share the list
+        self.adjustments: list[Tensor] = []  # scratch, the largest last; selections share it
         self.last_drawn: Tensor | None = None
         self.is_captured = False
 
