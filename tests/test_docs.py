@@ -26,7 +26,9 @@ PAGES = [
 PRELUDE = """set -e
 tokenrace() { printf '%s\\0' $# "$@" >&$CALLS; read -r status; return $status; }
 scripts/generate() { tokenrace "$@"; }
-.venv/bin/python() { test -f "$ROOT/$1"; }
+.venv/bin/python() {
+  if [ "$1 $2" = "-m engine.generate" ]; then tokenrace "${@:3}"; else test -f "$ROOT/$1"; fi
+}
 for name in setup test soak gpu-check check-package; do
   eval "scripts/$name() { test -x \\"\\$ROOT/scripts/$name\\"; }"
 done

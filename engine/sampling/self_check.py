@@ -15,9 +15,8 @@ from engine.sampling.packing import DTYPES
 SampleRows = Callable[[Tensor, SamplingBatch, Tensor, Tensor | None, SamplerOutput], None]
 
 SEED = 0x0123456789ABCDEF
-GARBAGE = (
-    1057103872  # the bits of 0.508, which a kernel that writes nothing would pass off as an id
-)
+# The bits of 0.508, which a kernel that writes nothing would pass off as an id.
+GARBAGE = 1057103872
 
 
 class Case(NamedTuple):
