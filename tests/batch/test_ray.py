@@ -38,6 +38,7 @@ def test_two_workers_of_which_one_is_killed_continue_a_job_to_the_bytes_of_one_p
     assert ("a Ray worker died" in said, "Traceback" in said) == (True, False)
 
 
+@pytest.mark.exhaustive  # the next test calls the class as Ray does
 def test_the_manuals_example_gives_the_commands_records(capfd, tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)
     program = "from engine.batch.ray.session import ray_session\nwith ray_session('local'):\n"

@@ -83,10 +83,11 @@ def many_rows(count):
     return [{"prompt": f"Row {row}", "max_tokens": lengths.randint(1, 8)} for row in range(count)]
 
 
-def test_a_job_killed_at_20_random_moments_ends_as_an_unbroken_one_and_redoes_little(job):
-    job.write(many_rows(1500))
+@pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.exhaustive)])
+def test_a_job_killed_at_random_moments_ends_as_an_unbroken_one_and_redoes_little(job, kills):
+    job.write(many_rows(75 * kills))
     moments, done = random.Random(1), 0
-    for kill in range(20):
+    for kill in range(kills):
         # Every fourth is killed as it starts up.
         count, span = (moments.randint(1, 50), 0.005) if kill % 4 else (0, 0.05)
         moment = (count, signal.SIGPROF, moments.uniform(1e-4, span))
@@ -96,7 +97,7 @@ def test_a_job_killed_at_20_random_moments_ends_as_an_unbroken_one_and_redoes_li
         finished = job.bytes.count(b"\n") - done
         assert 0 <= len(begun) - finished <= 32  # the window of a batch of 2
         done += finished
-    assert done > 100
+    assert done > 5 * kills
     assert not job.is_complete
     assert job().status == 0
     assert (job.bytes, job.is_complete) == (job.unbroken(), True)

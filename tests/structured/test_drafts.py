@@ -127,16 +127,17 @@ def test_a_matcher_that_gives_up_on_a_drafted_token_fails_nothing(plain, copying
     assert len(restarts) > 1
 
 
-def test_200_rows_validate_and_are_the_same_with_a_draft(target, draft, tmp_path, capfd):
+@pytest.mark.parametrize("count", [40, pytest.param(200, marks=pytest.mark.exhaustive)])
+def test_all_rows_validate_and_are_the_same_with_a_draft(target, draft, tmp_path, capfd, count):
     rows, schema = tmp_path / "rows.jsonl", tmp_path / "answer.json"
-    rows.write_text("".join(f'{{"prompt": "Ticket {number}"}}\n' for number in range(200)))
+    rows.write_text("".join(f'{{"prompt": "Ticket {number}"}}\n' for number in range(count)))
     schema.write_text(json.dumps(TICKET, indent=2))
     call = ["--model", target, "--device", "cpu", "--input", rows, "--json-schema", schema]
     call += ["--max-tokens", 300]
     plain = run(capfd, *call)
     texts = [record["outputs"][0]["text"] for record in plain.records]
-    assert (plain.status, len(texts)) == (0, 200)
-    assert len(set(texts)) > 190
+    assert (plain.status, len(texts)) == (0, count)
+    assert len(set(texts)) > 0.95 * count
     validator = jsonschema.Draft202012Validator(TICKET)
     for text in texts:
         validator.validate(json.loads(text))
