@@ -64,8 +64,8 @@ struct SampleCall {
   int32_t candidate_window;
   const uint32_t* bitmask;  // may be null
   int64_t bitmask_stride;
-  uint32_t*
-      adjustments;  // the CUDA kernel's scratch, [rows, vocab_size]; null if no row lists an id
+  // The CUDA kernel's scratch, [rows, vocab_size]; null if no row lists an id.
+  uint32_t* adjustments;
   int64_t* token_ids;
   Status* status;
 };

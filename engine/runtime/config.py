@@ -65,7 +65,7 @@ class EngineConfig:
         """Refuses what would fail every request of a command."""
         if call.command.wants_chat:
             self.encoder.chat.template(call.command.chat_options)
-        self.request_builder().check_settings(call.sampling)
+        self.request_builder().prepare(call.sampling)
 
     def request_builder(self, result_copies: int = 1) -> RequestBuilder:
         """`result_copies` is how many times its size a result takes on its way out."""

@@ -12,11 +12,13 @@ from engine.sampling.batch import largest_setting_id
 from engine.sampling.gate import check_ids
 from engine.scheduling.limits import Capacity, Limit
 from engine.scheduling.sequence import Sequence
-from engine.structured.constraint import Constraint
+from engine.structured.constraint import Constraint, Grammar
 from engine.structured.grammars import Grammars
 from engine.text.detokenizer import Detokenizer, Vocabulary
 from engine.text.messages import Conversation
 from engine.text.prompts import PromptEncoder
+
+StopIds = dict[int, str | int | None]  # each token that ends the text, to its stop_reason
 
 _SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0)
 
@@ -80,7 +82,7 @@ class RequestBuilder:
         try:
             request.prompt_ids = ids = self.encoder.encode(prompt)
             check_ids(ids, "the prompt", self.vocab_size)
-            self.check_settings(params)
+            stop_ids, grammar = self.prepare(params)
             copies = params.n if echoes else 1
             request.limit = self.capacity.limit(params, max_tokens, len(ids), copies)
         except InputError as error:
@@ -92,9 +94,9 @@ class RequestBuilder:
         turn_end = None
         if isinstance(prompt, Conversation) and not (params.ignore_eos or params.constraint_name):
             turn_end = self.encoder.chat.turn_end(prompt.options)
-        stop_ids, limit = self._stop_ids(params), request.limit
+        limit = request.limit
         changes |= {"max_tokens": limit.tokens, "stop_token_ids": list(stop_ids)}
-        shared, grammar = params.changed(changes), self.grammars.of(params, stop_ids)
+        shared = params.changed(changes)
         before = grammar.lead_in if grammar else ids
 
         def sequence(index: int, key: int) -> Sequence:
@@ -122,16 +124,17 @@ class RequestBuilder:
             request.sequences, request.unfinished = iter([sequence]), 1
         return request
 
-    def check_settings(self, params: SamplingParams) -> None:
+    def prepare(self, params: SamplingParams) -> tuple[StopIds, Grammar | None]:
+        """It refuses settings that this model cannot follow, whatever the prompt."""
         token, name = largest_setting_id(params)
         check_ids([max(token, 0)], name, self.vocab_size)
         if params.stop and not self.vocabulary.has_text:
             raise InputError("stop needs text, and the model has no tokenizer")
-        self.grammars.of(params, self._stop_ids(params))
+        stop_ids = self._stop_ids(params)
+        return stop_ids, self.grammars.of(params, stop_ids)
 
-    def _stop_ids(self, params: SamplingParams) -> dict[int, str | int | None]:
-        """Each token that ends the text, to its stop_reason."""
-        stop_ids: dict[int, str | int | None] = {}
+    def _stop_ids(self, params: SamplingParams) -> StopIds:
+        stop_ids: StopIds = {}
         if not params.ignore_eos:
             stop_ids |= dict.fromkeys(self.end_token_ids)
         for stop in params.stop:

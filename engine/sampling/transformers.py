@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -82,7 +82,8 @@ def _steps(
     end_ids, pad_id = _special_ids(generation_config, vocab_size)
     # As for Transformers' own loop, torch.manual_seed makes a call with no seed repeatable.
     seed = int(torch.randint(2**53, ())) if params.seed is None else params.seed
-    keyed = [replace(params, seed=sample_key(seed, ids, row)) for row, ids in enumerate(prompts)]
+    keys = (sample_key(seed, ids, row) for row, ids in enumerate(prompts))
+    keyed = [params.changed({"seed": key}) for key in keys]
     batch = SamplingBatch(keyed, prompts, None, end_ids, input_ids.device, _history_room=0)
     rows = _Sequences(input_ids, batch, stopping_criteria, pad_id, vocab_size)
 

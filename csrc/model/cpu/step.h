@@ -23,7 +23,7 @@ struct Matrix {
   int64_t is_gated;  // it holds a gate and a value for each output
 };
 
-// View of a checkpoint's matrix, on their way into panels.
+// Rows of a checkpoint's matrix, on their way into panels.
 struct Source {
   const void* data;
   const float* bias;  // or null

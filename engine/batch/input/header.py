@@ -77,10 +77,9 @@ def find_header(lines: list[Line], wanted: int | None) -> Line | None:
         return max(filled, key=lambda line: (len(line.cells) > 1, line.filled), default=None)
     for line in filled:
         # A line above that is as full is no title: a row's cell may hold the word "prompt".
-        is_as_full = line.mark == header.mark and 1 < header.filled <= line.filled <= len(
-            header.cells
-        )
-        is_no_title = line.number < header.number and is_as_full and not line.is_spaced
+        is_as_full = 1 < header.filled <= line.filled <= len(header.cells)
+        is_split_alike = line.mark == header.mark and not line.is_spaced
+        is_no_title = line.number < header.number and is_as_full and is_split_alike
         if is_no_title or (line.has_prompt and line.filled > header.filled):
             first, second = sorted([header.number, line.number])
             raise InputError(

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -148,7 +148,8 @@ class Settings:
         if was == _stored_max_tokens(job):
             return earlier.redoes_cut_rows
         given = SamplingParams().max_tokens if was == _UNSET else was
-        old, new = (each.token_limit(row.is_chat) for each in (replace(own, max_tokens=given), own))
+        old = own.changed({"max_tokens": given}).token_limit(row.is_chat)
+        new = own.token_limit(row.is_chat)
         if new is not None and (old is None or new < old):
             before = "unlimited" if old is None else old
             raise InputError(f"max_tokens was {before}, and is now {new}, but it may only grow")

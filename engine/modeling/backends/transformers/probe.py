@@ -65,7 +65,7 @@ def check_skeleton(skeleton: Module, context: int) -> list[KVShape]:
 
 def probe(model: Module, vocab_size: int, context: int) -> list[KVShape]:
     """Moves a model from its own attention to ours, and returns the cache's shapes."""
-    token_ids = _probe_ids(model, vocab_size, min(_PROBE_TOKENS, context))
+    token_ids = _probe_ids(model, vocab_size, context)
     with torch.inference_mode():
         own = model(input_ids=torch.tensor([token_ids], device=model.device), use_cache=False)
 
@@ -80,7 +80,7 @@ def probe(model: Module, vocab_size: int, context: int) -> list[KVShape]:
 @torch.inference_mode()
 def probe_logits(model: Module, shapes: list[KVShape], vocab_size: int, context: int) -> Tensor:
     """In two chunks. The second follows another sequence, which shows a layer that mixes them."""
-    token_ids = _probe_ids(model, vocab_size, min(_PROBE_TOKENS, context))
+    token_ids = _probe_ids(model, vocab_size, context)
     cache, half = TorchKVCache(shapes, 2, model.dtype, model.device), len(token_ids) // 2
     first = [SequenceChunk(token_ids[: half or 1], 0, [0], half)]
     rest = SequenceChunk(token_ids[half:], half, [0], len(token_ids) - half)
@@ -89,8 +89,9 @@ def probe_logits(model: Module, shapes: list[KVShape], vocab_size: int, context:
     return torch.cat([forward(model, batch, cache) for batch in batches])[:, :vocab_size]
 
 
-def _probe_ids(model: Module, vocab_size: int, count: int) -> list[int]:
+def _probe_ids(model: Module, vocab_size: int, context: int) -> list[int]:
     """Ids spread over the vocabulary. One with a broken embedding would hide any difference."""
+    count = min(_PROBE_TOKENS, context)
     spread = [(place * 7919 + 3) % vocab_size for place in range(2 * count)]
     sound = model.get_input_embeddings().weight[spread].isfinite().all(1).tolist()
     return [token for token, ok in zip(spread, sound, strict=True) if ok][:count] or spread[:count]
