@@ -4,36 +4,13 @@ project(tokenrace LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-option(TOKENRACE_STRICT "Require the CUDA sampler, with no warning and no spilled register" OFF)
 find_package(Threads REQUIRED)
 
 # The presets and recipes, which --config takes by name.
 install(DIRECTORY configs models DESTINATION engine FILES_MATCHING PATTERN "*.yaml")
 
-# The CUDA sampler is built wherever nvcc is found. Its runtime is static, so it loads with no driver.
-# It comes first, since it takes the longest to compile.
-include(CheckLanguage)
-check_language(CUDA)
-if(CMAKE_CUDA_COMPILER)
-  enable_language(CUDA)
-endif()
-if(CMAKE_CUDA_COMPILER AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 11.8)
-  add_library(tokenrace_cuda MODULE csrc/sampler/cuda/library.cu)
-  target_include_directories(tokenrace_cuda PRIVATE csrc)
-  set_target_properties(tokenrace_cuda PROPERTIES
-    CUDA_ARCHITECTURES "80-real;89-real;90-real;90-virtual"
-    CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-  target_compile_options(tokenrace_cuda PRIVATE -O3 --fmad=false -lineinfo)
-  if(TOKENRACE_STRICT)
-    target_compile_options(tokenrace_cuda PRIVATE
-      --Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
-  endif()
-  install(TARGETS tokenrace_cuda LIBRARY DESTINATION engine/lib)
-elseif(TOKENRACE_STRICT)
-  message(FATAL_ERROR "TOKENRACE_STRICT needs nvcc 11.8 or later")
-else()
-  message(STATUS "No nvcc of 11.8 or later was found, so the CUDA sampler is left out")
-endif()
+# The CUDA sampler is compiled at its first use, for the GPU at hand.
+install(DIRECTORY csrc/common csrc/sampler DESTINATION engine/lib/csrc PATTERN cpu EXCLUDE)
 
 # The KV cache's block size, which the attention kernel needs as a constant.
 file(STRINGS engine/modeling/forward_batch.py line REGEX "^BLOCK_SIZE = ")

@@ -33,7 +33,9 @@ def status_of(command: Callable[..., int], *arguments: object) -> int:
         return 128 + signal.SIGPIPE
     except InputError as error:
         say(f"error: {error}")
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        if not type(error).__name__.endswith("MemoryError"):  # torch has its own, for a GPU
+            raise
         say("error: out of memory; lower max_batch_size or kv_cache_tokens")
     except OSError as error:
         say(f"error: {error.filename or 'I/O'}: {error.strerror or error}")

@@ -46,7 +46,7 @@ class Stats:
     """Counts since loading."""
 
     sampler_backend: str = ""
-    model_backend: str = ""  # "cpu", "reference" or "transformers": see docs/models.md
+    model_backend: str = ""  # "cpu", "cuda", "reference" or "transformers": see docs/models.md
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0

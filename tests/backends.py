@@ -36,11 +36,12 @@ def use(name, monkeypatch):
         if name == "gpu":
             monkeypatch.setattr(cuda, "is_gpu", lambda device: True)
             monkeypatch.setattr(cuda, "sample_rows", on_device(cuda.sample_rows, "cuda"))
-            stream = cuda.current_stream
-            monkeypatch.setattr(cuda, "current_stream", lambda _: stream(torch.device("cuda")))
+            gpu, stream, kernel_on = torch.device("cuda", 0), cuda.current_stream, cuda.kernel_on
+            monkeypatch.setattr(cuda, "current_stream", lambda _: stream(gpu))
+            monkeypatch.setattr(cuda, "kernel_on", lambda _: kernel_on(gpu))
         else:
             emulator.install(monkeypatch, name.removeprefix("emulator-"))
-        assert cuda.self_check_fault(torch.device("cpu")) is None
+        assert cuda.why_unusable(torch.device("cpu")) is None
         monkeypatch.setattr(cuda, "sample_rows", held_to_the_reference(cuda.sample_rows))
         yield "cuda"
 
@@ -70,7 +71,7 @@ def on_device(sample_rows, device):
     def moved(logits, batch, positions, bitmask, out):
         there, out_there = copy.copy(batch), SamplerOutput(*map(move, out))
         vars(there).update({name: move(value) for name, value in vars(batch).items()})
-        there.device, there.adjustments = out_there.status.device, []
+        there.device, there.scratch = out_there.status.device, []
         sample_rows(move(logits), there, move(positions), move(bitmask), out_there)
         for ours, theirs in zip(out, out_there, strict=True):
             ours.copy_(theirs)

@@ -38,15 +38,6 @@ def device(request, monkeypatch):
     return "cpu"
 
 
-@pytest.fixture
-def triton_device(device):
-    """Where both the CUDA backend and the Triton kernels run."""
-    pytest.importorskip("triton")
-    if device == "cpu" and torch.cuda.is_available():
-        pytest.skip("Triton compiles for the GPU in this process")
-    return device
-
-
 @pytest.fixture(scope="session")
 def known_answers():
     return json.loads((Path(__file__).parent / "known-answers.json").read_text())

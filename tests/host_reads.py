@@ -12,14 +12,16 @@ READS |= {"__bool__", "__int__", "__index__", "__float__", "__contains__"}
 class _Watch(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        self.reads = []
+        self.reads, self._copies = [], []
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        name = function.__name__
+        name, result = function.__name__, function(*arguments, **keywords or {})
         indexes_by_mask = name == "__getitem__" and getattr(arguments[1], "dtype", 0) == torch.bool
-        if name in READS or indexes_by_mask:
+        if (name in READS or indexes_by_mask) and not any(x is arguments[0] for x in self._copies):
             self.reads.append(name)
-        return function(*arguments, **keywords or {})
+        if name == "cpu" or (name == "to" and arguments[1:2] == ("cpu",)):
+            self._copies = [*self._copies[-99:], result := result.clone()]
+        return result
 
 
 @contextlib.contextmanager

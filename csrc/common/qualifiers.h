@@ -2,7 +2,7 @@
 #pragma once
 
 #ifdef __CUDACC__
-#define TOKENRACE_SHARED __host__ __device__ __forceinline__
+#define TOKENRACE_SHARED __device__ __forceinline__
 #else
 #define TOKENRACE_SHARED inline __attribute__((always_inline))
 #endif

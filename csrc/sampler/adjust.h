@@ -1,11 +1,9 @@
 // Bias and penalties for one logit. Each operation is rounded on its own: compile this with
-// -ffp-contract=off, or with --fmad=false under nvcc.
+// -ffp-contract=off, or with --fmad=false under NVRTC.
 #pragma once
 
-#include <cfloat>
-#include <cmath>
-
 #include "common/qualifiers.h"
+#include "common/standard.h"
 #include "sampler/call.h"
 
 namespace tokenrace {

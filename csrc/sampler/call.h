@@ -1,9 +1,8 @@
 // What Python hands to a sampler kernel. packing.py and call.py in engine/sampling mirror it.
 #pragma once
 
-#include <cstdint>
-
 #include "common/qualifiers.h"
+#include "common/standard.h"
 
 namespace tokenrace {
 
@@ -64,8 +63,9 @@ struct SampleCall {
   int32_t candidate_window;
   const uint32_t* bitmask;  // may be null
   int64_t bitmask_stride;
-  // The CUDA kernel's scratch, [rows, vocab_size]; null if no row lists an id.
-  uint32_t* adjustments;
+  // The CUDA kernel's: a word for each token if any row lists an id, or else for each 64.
+  uint32_t* scratch;
+  int64_t scratch_stride;
   int64_t* token_ids;
   Status* status;
 };
@@ -87,6 +87,8 @@ struct RowInput {
     return settings().allowed.length > 0 || settings().banned.length > 0 ||
            settings().biased.length > 0 || held_back().length > 0;
   }
+
+  TOKENRACE_SHARED uint32_t* scratch() const { return call.scratch + row * call.scratch_stride; }
 
   TOKENRACE_SHARED const int32_t* history() const {
     return call.history + sequence * call.history_stride;

@@ -1,10 +1,8 @@
 // A token's Exp(1) noise, a pure function of (key, position, token id). See docs/sampling.md.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-
 #include "common/qualifiers.h"
+#include "common/standard.h"
 
 namespace tokenrace {
 

@@ -1,11 +1,8 @@
 // Tokens have one total order: logit descending, then id ascending. Every filter keeps a prefix.
 #pragma once
 
-#include <cfloat>
-#include <cmath>
-#include <cstdint>
-
 #include "common/qualifiers.h"
+#include "common/standard.h"
 
 namespace tokenrace {
 

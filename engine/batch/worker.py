@@ -41,6 +41,6 @@ class Worker:
                 in_flight.append(row)
                 yield request_for(row, self._engine.requests)
 
-        window = WINDOW_BATCHES * self._config.options.max_batch_size
+        window = WINDOW_BATCHES * self._config.step_size.sequences
         for result in self._engine.results(requests(), window):
             yield in_flight.popleft(), result

@@ -39,7 +39,7 @@ def run(calls: list[Call], options: CompareOptions) -> int:
     require_one_tokenizer(configs[0].target, configs[1].target)
     engines = [Engine(config) for config in configs]
 
-    turn = TURN_BATCHES * max(call.engine.max_batch_size for call in calls)
+    turn = TURN_BATCHES * max(config.step_size.sequences for config in configs)
     pairs = list(tqdm(_generate(engines, groups, turn), "generating", len(both_rows), disable=None))
     _score(engines, [pair for pair in pairs if not pair.error])
     if all(pair.error for pair in pairs):

@@ -20,6 +20,7 @@ from engine.modeling.config import (
     sampling_defaults,
 )
 from engine.modeling.hub import ModelFiles
+from engine.system.native import UnavailableError
 
 # Older checkpoints store these tables, which follow from the config.
 _TABLES = re.compile(r"\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
@@ -124,6 +125,8 @@ class Checkpoint:
         """A damaged file can surface from Transformers as any exception at all."""
         try:
             yield
+        except UnavailableError:  # the machine's lack, and not the model's
+            raise
         except Exception as error:
             raise InputError(f"{problem} {self.label}: {one_line(error)}") from error
 

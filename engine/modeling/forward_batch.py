@@ -9,16 +9,32 @@ import torch
 from torch import Tensor
 
 from engine.sampling.gate import first_illegal
-from engine.sampling.packing import as_tensor
+from engine.sampling.packing import as_longs, as_tensor
 
 BLOCK_SIZE = 16  # tokens in a block of the KV cache; CMakeLists.txt reads this line
+NO_POSITIONS = range(0)
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-@dataclass(frozen=True)
+class StepSize(NamedTuple):
+    """The most that a step takes on. Beyond that, each running sequence still gets a token."""
+
+    sequences: int
+    tokens: int  # a longer prompt is prefilled in chunks, while the others decode
+    scored: int  # tokens of prompts that get logits, which take memory
+
+
+STEP_SIZES = {
+    "cpu": StepSize(sequences=64, tokens=512, scored=512),
+    "cuda": StepSize(sequences=256, tokens=4096, scored=512),
+    "large cuda": StepSize(sequences=1024, tokens=16_384, scored=2048),
+}
+
+
+@dataclass(slots=True)
 class SequenceChunk:
     """One sequence's part of a forward pass."""
 
@@ -26,19 +42,20 @@ class SequenceChunk:
     start: int  # the first token's position; the cache holds all earlier ones
     blocks: Sequence[int]  # the sequence's cache blocks, in order
     sampled: int = 0  # logits are wanted for this many last tokens
-    scored: range = range(0)  # and, apart from those, at these positions
-    drafted: Tensor | None = None  # ids that follow token_ids, and passed the gate on the device
+    scored: range = NO_POSITIONS  # and, apart from those, at these positions
+    drafted: int = 0  # this many ids follow token_ids, which only the device knows
 
     @property
     def end(self) -> int:
-        drafted = 0 if self.drafted is None else self.drafted.numel()
-        return self.start + len(self.token_ids) + drafted
+        return self.start + len(self.token_ids) + self.drafted
 
 
 class ForwardBatch(NamedTuple):
     """The chunks as contiguous int64 tensors on the model's device."""
 
     chunks: Sequence[SequenceChunk]
+    packed: Tensor  # all that follows, in this order
+    counts: Tensor  # of tokens, logit indices and chunks
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     slot_mapping: Tensor  # [tokens]: where the cache keeps each, as block * BLOCK_SIZE + offset
@@ -48,41 +65,47 @@ class ForwardBatch(NamedTuple):
     block_tables: Tensor  # the blocks of one chunk after another
 
     @classmethod
-    def of(cls, chunks: Sequence[SequenceChunk], vocab_size: int, device: torch.device) -> Self:
-        parts = _numbers(chunks, vocab_size)
-        joined = as_tensor(sum(parts, array("q")), torch.int64, device)  # one copy to a GPU
-        batch = cls(chunks, *joined.split_with_sizes([len(part) for part in parts]))
-        _write_drafted(batch.token_ids, chunks)
+    def of(
+        cls,
+        chunks: Sequence[SequenceChunk],
+        vocab_size: int,
+        device: torch.device,
+        drafted: Tensor | None = None,
+    ) -> Self:
+        """`drafted` has the chunks' drafted ids, which have passed the gate on the device."""
+        parts, joined = _numbers(chunks, vocab_size), array("q")
+        for part in parts:
+            joined.extend(part)
+        packed = as_tensor(joined, torch.int64, device)  # one copy to a GPU
+        batch = cls(chunks, packed, *packed.split_with_sizes([len(part) for part in parts]))
+        if drafted is not None:
+            ends = zip(chunks, parts[4][1:], strict=True)
+            places = (at for chunk, end in ends for at in range(end - chunk.drafted, end))
+            batch.token_ids.index_copy_(0, as_longs(places, device), drafted)
         return batch
 
 
-def _numbers(chunks: Sequence[SequenceChunk], vocab_size: int) -> list["array[int]"]:
+def _numbers(chunks: Sequence[SequenceChunk], vocab_size: int) -> list[Sequence[int]]:
     """What a batch's tensors hold, in its order, with a 0 in place of each drafted id."""
-    ids, positions, slots, starts, sampled, scored, offsets, tables = (array("q") for _ in range(8))
+    ids, positions, slots, starts, sampled, scored, offsets = (list[int]() for _ in range(7))
+    tables = array("q")
     for chunk in chunks:
-        # Every id has passed the gate by now. This is the only way to an embedding, so make sure.
-        if (illegal := first_illegal(chunk.token_ids, vocab_size)) is not None:
-            raise RuntimeError(f"token id {illegal} got past the gate")
-        first, own, blocks = len(ids), range(chunk.start, chunk.end), chunk.blocks
+        first, start, blocks = len(ids), chunk.start, chunk.blocks
         starts.append(first)
-        ids.extend([*chunk.token_ids, *[0] * (len(own) - len(chunk.token_ids))])
-        positions.extend(own)
-        slots.extend([blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in own])
-        sampled.extend(range(len(ids) - chunk.sampled, len(ids)))
-        scored.extend([first + position - own.start for position in chunk.scored])
         offsets.append(len(tables))
-        tables.extend(blocks[: blocks_for(own.stop)])
+        ids += chunk.token_ids
+        if chunk.drafted:
+            ids += [0] * chunk.drafted
+        for at in range(start, start + len(ids) - first):
+            positions.append(at)
+            slots.append(blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE)
+        tables.extend(blocks[: at // BLOCK_SIZE + 1])
+        sampled += range(len(ids) - chunk.sampled, len(ids))
+        if chunk.scored:
+            scored += [first + position - start for position in chunk.scored]
     starts.append(len(ids))
-    return [ids, positions, slots, starts, sampled + scored, offsets, tables]
-
-
-def _write_drafted(token_ids: Tensor, chunks: Sequence[SequenceChunk]) -> None:
-    places, drafted, end = array("q"), [], 0
-    for chunk in chunks:
-        start, end = end + len(chunk.token_ids), end + chunk.end - chunk.start
-        if chunk.drafted is not None:
-            places.extend(range(start, end))
-            drafted.append(chunk.drafted)
-    if places:
-        indices = as_tensor(places, torch.int64, token_ids.device)
-        token_ids.index_copy_(0, indices, torch.cat(drafted))
+    # Every id has passed the gate by now. This is the only way to an embedding, so make sure.
+    if (illegal := first_illegal(ids, vocab_size)) is not None:
+        raise RuntimeError(f"token id {illegal} got past the gate")
+    counts = [len(ids), len(sampled) + len(scored), len(chunks)]
+    return [counts, ids, positions, slots, starts, sampled + scored, offsets, tables]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from engine.errors import InputError
-from engine.modeling.kv_cache import AttentionParams, KVShape
+from engine.modeling.kv_cache import AttentionLayer, AttentionParams, KVShape
 
 
 class WeightSpec(NamedTuple):
@@ -148,6 +148,10 @@ class Attention(Op):
         self.state = KVShape(heads, self.key.width // heads, self.value.width // heads)
         self.width = self.query.width // self.key.width * self.value.width
 
+    @property
+    def as_layer(self) -> AttentionLayer:
+        return AttentionLayer(self.state, self.query.width // self.key.width, self.params)
+
 
 @dataclass(eq=False, repr=False)
 class Select(Op):
@@ -184,8 +188,9 @@ class Graph:
             if isinstance(op, Select) or self.selected.intersection(op.inputs):
                 self.selected.add(op)
         self.weights = {name: spec for op in self.ops for name, spec in op.weights.items()}
-        layers = {op.layer: op.state for op in self.ops if isinstance(op, Attention)}
-        self.kv_shapes = [layers[layer] for layer in sorted(layers)]
+        layers = {op.layer: op.as_layer for op in self.ops if isinstance(op, Attention)}
+        self.attention_layers = [layers[layer] for layer in sorted(layers)]
+        self.kv_shapes = [layer.shape for layer in self.attention_layers]
 
     @property
     def parameters(self) -> int:

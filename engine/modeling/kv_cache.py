@@ -33,6 +33,12 @@ class AttentionParams(NamedTuple):
     softcap: float | None = None
 
 
+class AttentionLayer(NamedTuple):
+    shape: KVShape
+    group: int  # the query heads that share a key head
+    params: AttentionParams
+
+
 class KVCache(Protocol):
     """It starts uninitialised, so no result may depend on an unwritten slot.
 

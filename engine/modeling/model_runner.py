@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.modeling.backends.base import Model
 from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
 from engine.modeling.kv_cache import KVCache
+from engine.modeling.logprobs import LogprobTable
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.gate import Gate, SampledTokens
 from engine.sampling.readback import Readback
@@ -20,14 +21,18 @@ class ModelRunner:
 
     model: Model
     kv_cache: KVCache
+    logprob_table: LogprobTable
     vocab_size: int
     device: torch.device
     gate: Gate
 
     @torch.inference_mode()
-    def forward(self, chunks: Sequence[SequenceChunk]) -> Tensor:
-        """The logits of all chunks' `sampled` tokens, and then of their `scored` positions."""
-        batch = ForwardBatch.of(chunks, self.vocab_size, self.device)
+    def forward(self, chunks: Sequence[SequenceChunk], drafted: Tensor | None = None) -> Tensor:
+        """The logits of all chunks' `sampled` tokens, and then of their `scored` positions.
+
+        The next pass may overwrite them.
+        """
+        batch = ForwardBatch.of(chunks, self.vocab_size, self.device, drafted)
         return self.model(batch, self.kv_cache)[:, : self.vocab_size]
 
     def sample(
@@ -36,9 +41,10 @@ class ModelRunner:
         rows: SamplingBatch,
         bitmask: Tensor | None,
         readback: Readback,
+        drafted: Tensor | None,
     ) -> tuple[Tensor, SampledTokens]:
         """The logits, and a token for each of their first `rows`. It never waits for a device."""
-        logits, width = self.forward(chunks), self.gate.vocab_size
+        logits, width = self.forward(chunks, drafted), self.gate.vocab_size
         # A draft's rows get the target's width, so that the settings and the drafted ids fit.
         fitted = logits[: len(rows), :width]
         if (missing := width - self.vocab_size) > 0:

@@ -1,16 +1,17 @@
 """A checkpoint's tensors by name, read from safetensors a few rows at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.modeling.graph import Graph, WeightSpec
+from engine.modeling.graph import Angles, Graph, Op, WeightSpec
 
 _ENCODINGS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _CHUNK_NUMBERS = 4 << 20
@@ -77,6 +78,30 @@ def open_weights(
         if name not in weights:
             raise no_such_weight(name)
     return weights, Conflicts([each.key for each in stored.values()], is_untied)
+
+
+def tensors_on(
+    graph: Graph, weights: Mapping[str, Weight], dtype: torch.dtype, device: torch.device
+) -> dict[Op, list[Any]]:
+    """Each operation's weight and its bias, or None. Those of several projections are joined."""
+
+    @functools.cache  # a tied weight is held once
+    def joined(*parts: Weight) -> Tensor | None:
+        if not parts:
+            return None
+        rows = [part.shape[0] for part in parts]
+        whole = torch.empty(sum(rows), *parts[0].shape[1:], dtype=dtype, device=device)
+        for own, part in zip(whole.split(rows), parts, strict=True):
+            own.copy_(part.read())
+        return whole
+
+    tensors: dict[Op, list[Any]] = {}
+    for op in graph.ops:
+        kinds = [[x for x in op.weights if x.endswith(kind)] for kind in (".weight", ".bias")]
+        tensors[op] = [joined(*(weights[name] for name in names)) for names in kinds]
+        if isinstance(op, Angles):
+            tensors[op][0] = torch.tensor(op.frequencies, dtype=torch.float32).to(device)
+    return tensors
 
 
 def no_such_weight(name: str) -> InputError:

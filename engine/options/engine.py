@@ -46,7 +46,7 @@ class EngineOptions(Options):
     )
     model_backend: str = option(
         "auto",
-        choice("auto", "cpu", "reference", "transformers"),
+        choice("auto", "cpu", "cuda", "reference", "transformers"),
         "what runs the model and its draft; a named one runs or fails",
     )
     sampler: str = option(
@@ -54,7 +54,9 @@ class EngineOptions(Options):
         choice("auto", "cpu", "cuda", "reference"),
         "the sampler's backend; a named one runs or fails",
     )
-    max_batch_size: int = option(64, integer(1), "most sequences in one step")
+    max_batch_size: int | None = option(
+        None, integer(1), "most sequences in one step; if unset, 64 on a CPU and more on a GPU"
+    )
     kv_cache_tokens: int | None = option(
         None, integer(1), "tokens that the cache holds; if unset, fitted to the batch and memory"
     )
@@ -106,6 +108,8 @@ class EngineOptions(Options):
         """What `device` means where there are this many GPUs."""
         if self.device != "auto":
             return self.device
+        if self.model_backend == "cuda" and not gpus:
+            raise InputError("model_backend is cuda, but torch finds no GPU")
         if gpus and self.cpu_only_option:
             warn(f"running on the CPU, since {self.cpu_only_option} cannot run on the GPU")
         return "cuda" if gpus and not self.cpu_only_option else "cpu"

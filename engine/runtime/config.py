@@ -8,7 +8,7 @@ from engine.errors import InputError, warn
 from engine.modeling.backends.base import LoadConfig
 from engine.modeling.backends.choice import why_no_int8
 from engine.modeling.checkpoint import Checkpoint
-from engine.modeling.forward_batch import BLOCK_SIZE, blocks_for
+from engine.modeling.forward_batch import BLOCK_SIZE, STEP_SIZES, StepSize, blocks_for
 from engine.options.call import Call
 from engine.options.engine import EngineOptions
 from engine.runtime.request import RequestBuilder
@@ -24,6 +24,7 @@ LOSSY_DRAFT_TOKENS = 4  # in place of auto, under which the text would depend on
 CACHE_SHARE = {"cpu": 0.25, "cuda": 0.7}  # of what the weights leave; activations need some too
 RESULT_SHARE = 2 / 3  # of the host's memory that the weights and the KV cache leave
 LEAST_RESULT_BYTES = 64 << 20  # beside a cache that was asked to take all
+LARGE_GPU_BYTES = 64 << 30
 _QUANTIZATIONS = {"none": None, "int8": torch.int8}
 
 
@@ -35,7 +36,8 @@ class EngineConfig:
         model, limit = str(options.model), options.max_model_len
         dtype = None if options.dtype == "auto" else getattr(torch, options.dtype)
         quantization = _QUANTIZATIONS[options.quantize]
-        self._load = load = LoadConfig(device, dtype, quantization, options.model_backend)
+        self.step_size = size = _step_size(device, options.max_batch_size)
+        self._load = load = LoadConfig(device, dtype, quantization, options.model_backend, size)
         target = Checkpoint("model", model, load, limit, options.revision, options.tokenizer)
         self.target, self.context = target, target.context
         self.sampler = choose_sampler(options.sampler, device, self.target.vocab_size)
@@ -106,7 +108,7 @@ class EngineConfig:
         """The KV cache's size. Its default rests on estimates until the weights are loaded."""
         options, device, spare = self.options, self.device, self._memory - self._weight_bytes
         room = spare // max(1, self._cache_bytes_per_token)
-        useful = options.max_batch_size * blocks_for(self.context) * BLOCK_SIZE
+        useful = self.step_size.sequences * blocks_for(self.context) * BLOCK_SIZE
         if (default := min(useful, int(room * CACHE_SHARE[device.type]))) < 1:
             sizes = f"need {_gib(self._weight_bytes)}, and {device} has {_gib(self._memory)}"
             raise InputError(f"too little memory: the weights {sizes}")
@@ -129,6 +131,12 @@ class EngineConfig:
 
 def _gib(count: int) -> str:
     return f"{count / 2**30:,.1f} GiB"
+
+
+def _step_size(device: torch.device, max_batch_size: int | None) -> StepSize:
+    is_large = device.type == "cuda" and torch.cuda.mem_get_info(device)[1] >= LARGE_GPU_BYTES
+    size = STEP_SIZES["large cuda" if is_large else device.type]
+    return size._replace(sequences=max_batch_size or size.sequences)
 
 
 def _choose_device(options: EngineOptions) -> torch.device:

@@ -1,15 +1,14 @@
 """One step's tensor work. Prefill, decode and verification are the same call."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from engine.modeling.forward_batch import SequenceChunk
 from engine.modeling.model_runner import ModelRunner
 from engine.outputs import Logprobs
-from engine.runtime.logprobs import PendingLogprobs
+from engine.runtime.logprobs import StepLogprobs
 from engine.sampling.gate import RowError, SampledTokens
 from engine.sampling.packing import as_longs
 from engine.sampling.readback import Readback
@@ -20,12 +19,6 @@ from engine.spec_decode.verify import Verified, rows_to_verify, verify, within_g
 from engine.text.detokenizer import Vocabulary
 
 
-class StepOutput(NamedTuple):
-    verified: Verified
-    logprobs: list[Logprobs]  # of each token, if they were asked for
-    prompt_logprobs: list[Logprobs]
-
-
 @dataclass(frozen=True)
 class DecodeStep:
     target: ModelRunner
@@ -34,76 +27,100 @@ class DecodeStep:
     vocabulary: Vocabulary
     candidate_window: int | None  # None verifies exactly
 
-    def run(self, batch: list[ScheduledSequence]) -> list[StepOutput]:
+    def run(self, batch: list[ScheduledSequence]) -> list[Verified]:
         readback, sampling = Readback(), [each for each in batch if each.samples]
-        places = {each.sequence: place for place, each in enumerate(sampling)}
-        self.running.update(list(places), max(each.lookahead for each in batch))
+        lookahead = max([each.lookahead for each in batch])
+        self.running.update([each.sequence for each in sampling], lookahead)
         proposal = Proposal([0] * len(sampling), self.target.device)
-        if self.proposer:
+        if self.proposer and lookahead:
             proposal = self.proposer.propose(sampling, self.running, readback)
         proposal, bitmask = within_grammars(sampling, proposal, self.target.vocab_size)
 
-        chunks = [_chunk(each, proposal, places.get(each.sequence)) for each in batch]
+        chunks = _chunks(batch, proposal)
         rows = rows_to_verify(self.running, proposal, self.candidate_window)
-        logits, sampled = self.target.sample(chunks, rows, bitmask, readback)
-        pending = [*_queue_logprobs(batch, chunks, logits, sampled, readback)]
+        logits, sampled = self.target.sample(chunks, rows, bitmask, readback, proposal.unread())
+        logprobs = self._queue_logprobs(batch, chunks, logits, sampled, readback)
 
         # All is queued by now, so the first thing read is the step's one wait for the device.
-        outputs = []
-        for scheduled, (first_row, of_output, of_prompt) in zip(batch, pending, strict=True):
-            verified = Verified()
-            if (place := places.get(scheduled.sequence)) is not None:
-                verified = verify(sampled, first_row, proposal.read(place))
-                if self.proposer:
+        outputs, place, row, scored_row = [], 0, 0, len(rows)
+        for scheduled, chunk in zip(batch, chunks, strict=True):
+            if chunk.sampled:
+                verified = verify(sampled, row, proposal.read(place) if chunk.sampled > 1 else [])
+                if self.proposer and lookahead:
                     self.proposer.roll_back(scheduled, verified.accepted)
-            outputs.append(self._with_logprobs(verified, of_output, of_prompt))
+                place += 1
+            else:
+                verified = Verified([])
+            if logprobs:
+                _read_logprobs(logprobs, scheduled, chunk.scored, row, scored_row, verified)
+                scored_row += len(chunk.scored)
+            row += chunk.sampled
+            outputs.append(verified)
         return outputs
 
-    def _with_logprobs(
+    def _queue_logprobs(
         self,
-        verified: Verified,
-        of_output: PendingLogprobs | None,
-        of_prompt: PendingLogprobs | None,
-    ) -> StepOutput:
-        output = StepOutput(verified, [], [])
-        try:
-            if of_prompt:
-                output.prompt_logprobs.extend(of_prompt.read(self.vocabulary))
-            if of_output:
-                output.logprobs.extend(of_output.read(self.vocabulary, verified.tokens))
-        except RowError as error:
-            verified.error = str(error)
-            verified.keep(len(output.logprobs))
-        return output
+        batch: list[ScheduledSequence],
+        chunks: list[SequenceChunk],
+        logits: Tensor,
+        sampled: SampledTokens,
+        readback: Readback,
+    ) -> StepLogprobs | None:
+        counts, row, token_ids, scored_ids = dict[int, int](), 0, sampled.token_ids, list[int]()
+        for scheduled, chunk in zip(batch, chunks, strict=True):
+            sequence = scheduled.sequence
+            if (count := sequence.params.logprobs) is not None:
+                for own in range(row, row + chunk.sampled):
+                    counts[own] = count
+            row += chunk.sampled
+            for position in chunk.scored:
+                counts[len(token_ids) + len(scored_ids)] = sequence.params.prompt_logprobs or 0
+                scored_ids.append(sequence.prompt_ids[position + 1])
+        if not counts:
+            return None
+        if scored_ids:
+            token_ids = torch.cat([token_ids, as_longs(scored_ids, logits.device)])
+        logprobs = StepLogprobs(logits, self.target.logprob_table, self.vocabulary)
+        logprobs.queue(counts, token_ids, readback)
+        return logprobs
 
 
-def _chunk(scheduled: ScheduledSequence, proposal: Proposal, place: int | None) -> SequenceChunk:
-    sequence, end = scheduled.sequence, scheduled.end
-    sampled = 0 if place is None else proposal.lengths[place] + 1
-    drafted = proposal.on_device(place) if place is not None and sampled > 1 else None
-    token_ids, scored = sequence.token_ids[sequence.cached : end], sequence.positions_to_score(end)
-    return SequenceChunk(
-        token_ids, sequence.cached, scheduled.table.blocks, sampled, scored, drafted
-    )
+def _chunks(batch: list[ScheduledSequence], proposal: Proposal) -> list[SequenceChunk]:
+    chunks, place = [], 0
+    for scheduled in batch:
+        sequence, end = scheduled.sequence, scheduled.end
+        start = sequence.cached
+        chunk = SequenceChunk(sequence.token_ids[start:end], start, scheduled.table.blocks)
+        if sequence.params.prompt_logprobs is not None:
+            chunk.scored = sequence.positions_to_score(end)
+        if scheduled.samples:
+            chunk.sampled = 1 + proposal.lengths[place]
+            if proposal.known:
+                chunk.token_ids = [*chunk.token_ids, *proposal.known[place]]
+            else:
+                chunk.drafted = proposal.lengths[place]
+            place += 1
+        chunks.append(chunk)
+    return chunks
 
 
-def _queue_logprobs(
-    batch: list[ScheduledSequence],
-    chunks: list[SequenceChunk],
-    logits: Tensor,
-    sampled: SampledTokens,
-    readback: Readback,
-) -> Iterator[tuple[int, PendingLogprobs | None, PendingLogprobs | None]]:
-    """For each sequence: its first row of logits, and the logprobs of its output and its prompt."""
-    row, scored_row = 0, len(sampled.safe_ids)
-    for scheduled, chunk in zip(batch, chunks, strict=True):
-        sequence, of_output, of_prompt = scheduled.sequence, None, None
-        if chunk.sampled and (count := sequence.params.logprobs) is not None:
-            own = slice(row, row + chunk.sampled)
-            of_output = PendingLogprobs(logits[own], sampled.safe_ids[own], count, readback)
-        if chunk.scored:
-            ids = as_longs((sequence.prompt_ids[at + 1] for at in chunk.scored), logits.device)
-            own, count = slice(scored_row, scored_row + len(ids)), sequence.params.prompt_logprobs
-            of_prompt = PendingLogprobs(logits[own], ids, count or 0, readback)
-        yield row, of_output, of_prompt
-        row, scored_row = row + chunk.sampled, scored_row + len(chunk.scored)
+def _read_logprobs(
+    logprobs: StepLogprobs,
+    scheduled: ScheduledSequence,
+    scored: range,
+    row: int,
+    scored_row: int,
+    verified: Verified,
+) -> None:
+    sequence, params = scheduled.sequence, scheduled.sequence.params
+    of_output, of_prompt = list[Logprobs](), list[Logprobs]()
+    verified.logprobs, verified.prompt_logprobs = of_output, of_prompt
+    try:
+        if scored:
+            token_ids = sequence.prompt_ids[scored.start + 1 : scored.stop + 1]
+            logprobs.read(scored_row, token_ids, params.prompt_logprobs or 0, of_prompt)
+        if params.logprobs is not None:
+            logprobs.read(row, verified.tokens, params.logprobs, of_output)
+    except RowError as error:
+        verified.error = str(error)
+        verified.keep(len(of_output))

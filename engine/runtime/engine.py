@@ -40,15 +40,14 @@ class Engine:
         block_manager = BlockManager(blocks, options.prefix_cache, config.spare_blocks or blocks)
         gate = Gate(config.sampler, target.vocab_size, stats)
         kv_cache = target.backend.kv_cache(blocks)
-        runner = ModelRunner(models[target], kv_cache, target.vocab_size, config.device, gate)
+        model, table = target.backend.start(models[target], kv_cache, target.vocab_size)
+        runner = ModelRunner(model, kv_cache, table, target.vocab_size, config.device, gate)
 
         proposer, most, auto = _drafting(config, models, runner, block_manager)
         running, vocabulary = RunningBatch(config.device), self.requests.vocabulary
         step = DecodeStep(runner, proposer, running, vocabulary, config.candidate_window)
         is_serial = not any(each.backend.multiplies_in_torch for each in config.checkpoints)
-        self.loop = StepLoop(
-            step, block_manager, options.max_batch_size, most, auto, stats, is_serial
-        )
+        self.loop = StepLoop(step, block_manager, config.step_size, most, auto, stats, is_serial)
 
     def results(
         self, requests: Iterable[Request], window: float = math.inf, are_kept: bool = False
@@ -119,14 +118,15 @@ def _drafting(
     if draft := config.draft:
         is_self = config.options.draft == "self"
         kv_cache = target.kv_cache if is_self else draft.backend.kv_cache(blocks.size)
-        runner = replace(
-            target, model=models[draft], kv_cache=kv_cache, vocab_size=draft.vocab_size
-        )
+        model, _ = draft.backend.start(models[draft], kv_cache, draft.vocab_size)
+        runner = replace(target, model=model, kv_cache=kv_cache, vocab_size=draft.vocab_size)
         is_free_to_read = config.device.type == "cpu" and config.sampler != "cuda"
         early_stop = EarlyStop() if is_free_to_read else None
         share = draft.backend.weight_bytes / config.target.backend.weight_bytes
         kind = SelfDraft if is_self else DraftModel
-        proposer: Proposer = kind(runner, draft.context, blocks, early_stop)
+        proposer: Proposer = kind(
+            runner, draft.context, config.step_size.tokens, blocks, early_stop
+        )
     elif config.options.draft == "ngram":
         proposer = NgramDraft(config.device)
     else:

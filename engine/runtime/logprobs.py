@@ -1,62 +1,51 @@
-"""Logprobs: the log-softmax of raw logits, before masks, penalties and temperature."""
+"""A step's logprobs: found on the device for all rows at once, and read with its tokens."""
 
 import math
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 
+from engine.modeling.logprobs import LogprobTable
 from engine.outputs import Logprob, Logprobs
-from engine.sampling.candidates import first_ids
 from engine.sampling.gate import ERROR_MESSAGES, RowError
 from engine.sampling.output import Status
-from engine.sampling.readback import Readback
-from engine.system.threads import torch_threads, usable_threads
+from engine.sampling.packing import as_longs
+from engine.sampling.readback import Read, Readback
 from engine.text.detokenizer import Vocabulary
 
-ROWS_AT_ONCE = 8  # bounds the temporaries of a long prompt
-ROWS_A_THREAD = 16  # fewer take less time than starting one
+FEW = 31  # rows that want up to this many share a table; beyond it, those within a factor of two
 
 
-class PendingLogprobs:
-    """Each row's chosen token and its `count` best, found on the device for a later read."""
+class StepLogprobs:
+    def __init__(self, logits: Tensor, table: LogprobTable, vocabulary: Vocabulary) -> None:
+        self._logits, self._table, self._spell = logits, table, vocabulary.spell
+        self._lines: dict[int, tuple[Read, int]] = {}  # by row of the logits
 
-    def __init__(self, logits: Tensor, chosen: Tensor, count: int, readback: Readback) -> None:
-        self._logits, self._chosen, self._count = logits, chosen, count
-        parts = logits.split(ROWS_AT_ONCE), chosen.split(ROWS_AT_ONCE)
-        # torch may be held to one thread here, so a long prompt's parts are shared out whole.
-        threads = min(usable_threads(), len(logits) // ROWS_A_THREAD) if logits.is_cpu else 1
-        if threads > 1:
-            with ThreadPoolExecutor(threads) as pool:
-                tables = list(pool.map(torch_threads(is_serial=True)(self._table), *parts))
-        else:
-            tables = list(map(self._table, *parts))
-        self._read = readback.add(torch.cat(tables))
+    def queue(self, counts: dict[int, int], token_ids: Tensor, readback: Readback) -> None:
+        """For these rows, each with its count of the best. `token_ids` has one for every row."""
+        groups = defaultdict[int, list[int]](list)
+        for row, count in counts.items():
+            groups[(count | FEW).bit_length()].append(row)
+        for rows in groups.values():
+            most = min(max(counts[row] for row in rows), self._logits.shape[1])
+            there = as_longs(rows, token_ids.device)
+            read = readback.add(self._table(self._logits, there, token_ids[there], most))
+            self._lines |= {row: (read, line) for line, row in enumerate(rows)}
 
-    def read(self, vocabulary: Vocabulary, emitted: list[int] | None = None) -> Iterator[Logprobs]:
-        """Those of all rows, or of the tokens that the first rows emitted."""
-        for row in range(len(self._logits if emitted is None else emitted)):
-            rank, *pairs = self._read(row)
-            if emitted and pairs[0] != emitted[row]:  # the gate drew this row again
-                own = self._chosen.new_tensor([emitted[row]])
-                rank, *pairs = self._table(self._logits[row : row + 1], own)[0].tolist()
-            token_ids, values = [int(token) for token in pairs[::2]], pairs[1::2]
-            if math.isnan(values[0]):
+    def read(self, first: int, token_ids: Iterable[int], count: int, into: list[Logprobs]) -> None:
+        """Those of these tokens, in the rows from `first` on. A NaN raises RowError."""
+        for row, token in enumerate(token_ids, first):
+            read, place = self._lines[row]
+            line = read()[place]
+            if line[1] != token:  # the gate drew this row again
+                one = as_longs([row, token], self._logits.device)
+                most = (len(line) - 3) // 2
+                (line,) = self._table(self._logits, one[:1], one[1:], most).tolist()
+            if math.isnan(line[2]):
                 raise RowError(ERROR_MESSAGES[Status.BAD_LOGITS])
-            ranks = [int(rank), *range(1, len(token_ids))]
-            yield {
-                token: Logprob(value, rank, vocabulary.spell(token))
-                for token, value, rank in zip(token_ids, values, ranks, strict=True)
-            }
-
-    def _table(self, logits: Tensor, chosen: Tensor) -> Tensor:
-        """The chosen token's rank in the sampler's order, then pairs of an id and its logprob."""
-        logits, ids = logits.float(), chosen[:, None]
-        own = logits.gather(1, ids)
-        has_lower_id = torch.arange(logits.shape[1], device=logits.device) < ids
-        ranks = 1 + torch.where(has_lower_id, logits >= own, logits > own).sum(1, keepdim=True)
-        if self._count:
-            ids = torch.cat([ids, first_ids(logits, self._count)], dim=1)
-        pairs = torch.stack([ids.double(), logits.log_softmax(1).gather(1, ids).double()], dim=2)
-        return torch.cat([ranks.double(), pairs.flatten(1)], dim=1)
+            found = {token: Logprob(line[2], int(line[0]), self._spell(token))}
+            for rank, at in enumerate(range(3, min(len(line), 3 + 2 * count), 2), 1):
+                best = int(line[at])
+                found[best] = Logprob(line[at + 1], rank, self._spell(best))
+            into.append(found)

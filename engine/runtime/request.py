@@ -8,8 +8,8 @@ from engine.errors import InputError
 from engine.options.sampling import SamplingParams
 from engine.options.seeds import random_seed, sample_keys
 from engine.outputs import Logprobs, Output, Result
-from engine.sampling.batch import largest_setting_id
 from engine.sampling.gate import check_ids
+from engine.sampling.packing import largest_setting_id
 from engine.scheduling.limits import Capacity, Limit
 from engine.scheduling.sequence import Sequence
 from engine.structured.constraint import Constraint, Grammar

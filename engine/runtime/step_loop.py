@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import zip_longest
 
+from engine.modeling.forward_batch import BLOCK_SIZE, StepSize
 from engine.outputs import Stats
-from engine.runtime.decode_step import DecodeStep, StepOutput
+from engine.runtime.decode_step import DecodeStep
 from engine.scheduling.block_manager import BlockManager
 from engine.scheduling.scheduler import ScheduledSequence, Scheduler
 from engine.scheduling.sequence import Sequence
 from engine.spec_decode.draft_length import AutoDraftLength
+from engine.spec_decode.verify import Verified
 from engine.system.threads import torch_threads
 
 
@@ -18,7 +19,7 @@ from engine.system.threads import torch_threads
 class StepLoop:
     decode_step: DecodeStep
     block_manager: BlockManager
-    max_batch_size: int
+    size: StepSize
     draft_tokens: int  # the most that a sequence drafts in a step
     draft_length: AutoDraftLength | None
     stats: Stats
@@ -26,28 +27,27 @@ class StepLoop:
 
     def run(self, sequences: Iterator[Sequence | None]) -> Iterator[list[Sequence]]:
         """Yields after each step, with those that it finished. Abandoning it leaves no trace."""
-        with closing(
-            Scheduler(self.block_manager, self.max_batch_size, sequences, self.stats)
-        ) as scheduler:
+        with closing(Scheduler(self.block_manager, self.size, sequences, self.stats)) as scheduler:
             while batch := scheduler.schedule(self.draft_tokens):
                 if self.draft_length:
-                    batch = self.draft_length.trim(batch)
+                    self.draft_length.trim(batch)
                 with torch_threads(self.is_torch_serial):
                     outputs = self.decode_step.run(batch)
                 for scheduled, output in zip(batch, outputs, strict=True):
                     self._record(scheduled, output)
                 if self.draft_length:
-                    self.draft_length.observe(batch, [each.verified.accepted for each in outputs])
+                    self.draft_length.observe(batch, [each.accepted for each in outputs])
                 finished = [each.sequence for each in batch if each.sequence.finish_reason]
                 for sequence in finished:
                     scheduler.retire(sequence)
                 yield finished
 
-    def _record(self, scheduled: ScheduledSequence, output: StepOutput) -> None:
-        sequence, verified = scheduled.sequence, output.verified
-        sequence.prompt_logprobs += output.prompt_logprobs
-        for count, (token, logprobs) in enumerate(zip_longest(verified.tokens, output.logprobs), 1):
-            sequence.append(token, logprobs)
+    def _record(self, scheduled: ScheduledSequence, verified: Verified) -> None:
+        sequence, logprobs, count = scheduled.sequence, verified.logprobs, 0
+        sequence.prompt_logprobs += verified.prompt_logprobs
+        for token in verified.tokens:
+            sequence.append(token, logprobs[count] if logprobs else None)
+            count += 1
             if sequence.finish_reason:
                 verified.keep(count)
                 break
@@ -58,9 +58,11 @@ class StepLoop:
                 sequence.finish("length")  # it asked for no tokens, and its prompt is scored
 
         sequence.cached = scheduled.end + verified.accepted  # this rolls back the rejected tokens
-        if (verified.tokens or sequence.finish_reason) and not verified.error:
+        fills_a_block = sequence.cached >= (scheduled.table.listed + 1) * BLOCK_SIZE
+        if fills_a_block and (count or sequence.finish_reason) and not verified.error:
             self.block_manager.publish(sequence)
-        for counter in (sequence, self.stats):
-            counter.drafted_tokens += verified.drafted
-            counter.accepted_tokens += verified.accepted
-        self.stats.generated_tokens += len(verified.tokens)
+        if verified.drafted:
+            for counter in (sequence, self.stats):
+                counter.drafted_tokens += verified.drafted
+                counter.accepted_tokens += verified.accepted
+        self.stats.generated_tokens += count

@@ -11,17 +11,19 @@ from torch import Tensor
 
 from engine.errors import InputError
 from engine.options.sampling import SamplingParams
-from engine.sampling.packing import MAX_VOCAB_SIZE, as_longs, as_tensor, pack_settings
+from engine.sampling.packing import (
+    MAX_VOCAB_SIZE,
+    PackedRow,
+    PackedSettings,
+    as_longs,
+    as_tensor,
+    pack_settings,
+    past_any_vocabulary,
+)
 
 Histories = Sequence[Sequence[int] | Tensor | None] | Tensor
 
 GPU_HISTORY_ROOM = 32_768  # a CUDA graph needs the history to grow where it lies
-
-
-def largest_setting_id(params: SamplingParams) -> tuple[int, str]:
-    """The largest token id that a setting lists, or -1, and that setting's name."""
-    names = ("logit_bias", "allowed_token_ids", "banned_token_ids", "stop_token_ids")
-    return max((max(getattr(params, name) or (-1,)), name) for name in names)
 
 
 class SamplingBatch:
@@ -39,6 +41,7 @@ class SamplingBatch:
         device: str | torch.device = "cpu",
         *,
         _history_room: int = GPU_HISTORY_ROOM,
+        _packed: Sequence[PackedRow] = (),
     ) -> None:
         self.params = tuple(params_per_row)
         self.device = torch.empty(0, device=device).device  # resolves "cuda" to "cuda:0"
@@ -47,18 +50,21 @@ class SamplingBatch:
 
         # `sample` holds this against the vocabulary, which is not known yet.
         self.largest_id = (-1, "")
-        for params in {id(params): params for params in self.params}.values():
-            self._note_id(*largest_setting_id(params))
         self.end_token_ids = self._checked(end_token_ids, "end_token_ids")
+        if not _packed:
+            distinct = {id(params): params for params in self.params}
+            once = {key: PackedRow(params, self.end_token_ids) for key, params in distinct.items()}
+            _packed = [once[id(params)] for params in self.params]
+        self.largest_id = max([self.largest_id, *[row.largest_id for row in _packed]])
         prompts = self._checked_rows(prompt_ids, "prompt_ids")
         outputs = self._checked_rows(output_ids, "output_ids")
 
-        self.packed = pack_settings(self.params, self.keys, self.end_token_ids, self.device)
+        self.packed = pack_settings(_packed, self.keys, self.device)
         self.prompt_lengths = as_longs(map(len, prompts), self.device)
         self.output_lengths = as_longs(map(len, outputs), self.device)
 
         # int32 [sequences, capacity]: prompt, then output. Only penalties read it.
-        self.keeps_history = any(params.has_penalty for params in self.params)
+        self.keeps_history = any(row.has_penalty for row in _packed)
         kept = [p + o for p, o in zip(prompts, outputs, strict=True)] if self.keeps_history else []
         self._longest = max(map(len, kept), default=0)
         flat = array("i")
@@ -73,7 +79,7 @@ class SamplingBatch:
         self.candidate_window = 0
 
         # What the CUDA backend remembers.
-        self.adjustments: list[Tensor] = []  # scratch, the largest last; selections share it
+        self.scratch: list[Tensor] = []  # the largest last; selections share it
         self.last_drawn: Tensor | None = None
         self.is_captured = False
 
@@ -113,6 +119,16 @@ class SamplingBatch:
         rows.drafted = None if self.drafted is None else self.drafted[which]
         return rows
 
+    def on_host(self) -> Self:
+        """A copy for the CPU kernel. It is whole once the device has been waited for."""
+        rows = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                setattr(rows, name, value.to("cpu", non_blocking=True))
+        rows.packed = PackedSettings(*(each.to("cpu", non_blocking=True) for each in self.packed))
+        rows.device = torch.device("cpu")
+        return rows
+
     def _make_room(self) -> None:
         if self._longest == self.history.shape[1]:
             if self.is_captured:
@@ -139,5 +155,5 @@ class SamplingBatch:
 
     def _note_id(self, token_id: int, name: str) -> None:
         if token_id >= MAX_VOCAB_SIZE:
-            raise InputError(f"{name} has token id {token_id}, which is past any vocabulary")
+            raise past_any_vocabulary(token_id, name)
         self.largest_id = max(self.largest_id, (token_id, name))

@@ -11,12 +11,12 @@ from engine.sampling.packing import DTYPES, RowSettings
 from engine.system.native import Library, UnavailableError
 
 # SampleCall of csrc/sampler/call.h: the logits, then the sequences' part, then the rows'.
-_CALL = struct.Struct("Pqqqii PPPPqP PPPPiPqPPP")
-_LAYOUT = (_CALL.size, ctypes.sizeof(RowSettings))
+_CALL = struct.Struct("Pqqqii PPPPqP PPPPiPqPqPP")
+LAYOUT = (_CALL.size, ctypes.sizeof(RowSettings))
 
 
 def require_layout(library: Library) -> None:
-    if library.layout != _LAYOUT:
+    if library.layout != LAYOUT:
         raise UnavailableError("the native sampler is out of date; `pip install .` rebuilds it")
 
 
@@ -26,7 +26,8 @@ def pack_call(
     positions: Tensor,
     bitmask: Tensor | None,
     out: SamplerOutput,
-    adjustments: Tensor | None = None,
+    scratch: Tensor | None = None,
+    scratch_stride: int = 0,
 ) -> bytes:
     """Bytes, since a ctypes structure takes several times as long to fill."""
     rows, vocab_size = logits.shape
@@ -52,7 +53,8 @@ def pack_call(
         batch.candidate_window,
         0 if bitmask is None else bitmask.data_ptr(),
         0 if bitmask is None else bitmask.stride(0),
-        0 if adjustments is None else adjustments.data_ptr(),
+        0 if scratch is None else scratch.data_ptr(),
+        scratch_stride,
         out.token_ids.data_ptr(),
         out.status.data_ptr(),
     )

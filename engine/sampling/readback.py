@@ -1,29 +1,30 @@
 """Gathers a step's small results, so that the host waits for the device once."""
 
 from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import Tensor
 
-Table = Callable[[int], list[float]]  # a row's numbers
+Read = Callable[[], list[Any]]  # a tensor's numbers
 
 
 class Readback:
     def __init__(self) -> None:
         self._waiting: list[Tensor] = []
-        self._size = 0
-        self._numbers: list[float] = []
+        self._lists: list[list[Any]] = []
 
-    def add(self, table: Tensor) -> Table:
-        """Asking for a row reads all that was added by then. float64 holds any id exactly."""
-        start, width = self._size, table.shape[1]
-        self._waiting.append(table.flatten().double())
-        self._size += table.numel()
+    def add(self, tensor: Tensor) -> Read:
+        """Reading one reads all that were added by then."""
+        place = len(self._lists) + len(self._waiting)
+        self._waiting.append(tensor)
 
-        def row(index: int) -> list[float]:
-            if start >= len(self._numbers):
-                self._numbers += torch.cat(self._waiting).tolist()
+        def read() -> list[Any]:
+            if place >= len(self._lists):
+                *earlier, last = self._waiting
+                # Copies arrive in order, so only the last one need be waited for.
+                copies = [*(each.to("cpu", non_blocking=True) for each in earlier), last.cpu()]
+                self._lists += [each.tolist() for each in copies]
                 self._waiting.clear()
-            return self._numbers[start + index * width : start + (index + 1) * width]
+            return self._lists[place]
 
-        return row
+        return read

@@ -1,5 +1,6 @@
 """The sampler's view of the running sequences. Histories stay on the device from step to step."""
 
+from array import array
 from typing import Protocol
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from engine.options.sampling import SamplingParams
 from engine.sampling.batch import SamplingBatch
-from engine.sampling.packing import as_longs
+from engine.sampling.packing import PackedRow, as_longs, as_tensor
 
 
 class Running(Protocol):
@@ -24,7 +25,9 @@ class RunningBatch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._batch = SamplingBatch([], device=device)
-        self._held: dict[Running, int] = {}  # in order of place: its tokens that the history has
+        self._rows: dict[Running, PackedRow] = {}  # in order of place
+        self._held: dict[Running, int] = {}  # of those with a penalty, the tokens in the history
+        self._generated: list[int] = []
 
     @property
     def keeps_history(self) -> bool:
@@ -32,36 +35,32 @@ class RunningBatch:
 
     def update(self, sequences: list[Running], lookahead: int) -> None:
         """Sends only the tokens that the device lacks, and leaves room for `lookahead` drafted."""
-        if sequences != list(self._held):
+        if sequences != list(self._rows):
             self._regroup(sequences)
-        places: list[int] = []
-        columns: list[int] = []
-        token_ids: list[int] = []
-        for place, sequence in enumerate(sequences):
-            if sequence.params.has_penalty:
-                start, end = self._held[sequence], len(sequence.token_ids)
-                places += [place] * (end - start)
-                columns += range(start, end)
-                token_ids += sequence.token_ids[start:]
-                self._held[sequence] = end
+        self._generated = [len(each.token_ids) - len(each.prompt_ids) for each in sequences]
         if not self._batch.keeps_history:
             return
         needed = max(len(sequence.token_ids) for sequence in sequences) + lookahead
         if (missing := needed - self._batch.history.shape[1]) > 0:
             self._batch.history = torch.nn.functional.pad(self._batch.history, (0, missing + 256))
-        rows, columns_there, ids = as_longs(places + columns + token_ids, self._device).view(3, -1)
-        self._batch.history[rows, columns_there] = ids.int()
+        places, columns, token_ids = array("i"), array("i"), array("i")
+        for place, sequence in enumerate(sequences):
+            if (start := self._held.get(sequence)) is not None:
+                end = self._held[sequence] = len(sequence.token_ids)
+                places.extend([place] * (end - start))
+                columns.extend(range(start, end))
+                token_ids.extend(sequence.token_ids[start:])
+        sent = as_tensor(places + columns + token_ids, torch.int32, self._device).view(3, -1)
+        self._batch.history[sent[0], sent[1]] = sent[2]
 
     def rows(self, rows: list[tuple[int, int]]) -> SamplingBatch:
         """A row for each (place, count): the token after that many drafted ones.
 
         Draft and target make their rows here, and so share their settings and noise.
         """
-        generated = [len(each.token_ids) - len(each.prompt_ids) for each in self._held]
-        return self._batch.select(
-            as_longs((place for place, _ in rows), self._device),
-            as_longs((generated[place] + count for place, count in rows), self._device),
-        )
+        generated = self._generated
+        both = [place for place, _ in rows] + [generated[place] + count for place, count in rows]
+        return self._batch.select(*as_longs(both, self._device).view(2, len(rows)))
 
     def write_drafted(self, rows: SamplingBatch, token_ids: Tensor) -> None:
         """Puts each row's token where the next row will see it. A later `update` overwrites it."""
@@ -70,12 +69,15 @@ class RunningBatch:
             rows.history[rows.sequences, ends] = token_ids.int()
 
     def _regroup(self, sequences: list[Running]) -> None:
-        old_places = {sequence: place for place, sequence in enumerate(self._held)}
-        batch = SamplingBatch((x.params for x in sequences), device=self._device, _history_room=0)
-        batch.prompt_lengths = as_longs((len(each.prompt_ids) for each in sequences), self._device)
+        rows = {each: self._rows.get(each) or PackedRow(each.params) for each in sequences}
+        params, packed = [each.params for each in sequences], [*rows.values()]
+        batch = SamplingBatch(params, device=self._device, _history_room=0, _packed=packed)
+        if batch.keeps_history:
+            batch.prompt_lengths = as_longs([len(x.prompt_ids) for x in sequences], self._device)
         if batch.keeps_history and self._batch.keeps_history:
             # A newcomer starts from a copy of any row, and holds none of it.
+            old_places = {sequence: place for place, sequence in enumerate(self._rows)}
             sources = as_longs((old_places.get(each, 0) for each in sequences), self._device)
             batch.history = self._batch.history[sources]
-        self._batch = batch
-        self._held = {sequence: self._held.get(sequence, 0) for sequence in sequences}
+        self._batch, self._rows = batch, rows
+        self._held = {x: self._held.get(x, 0) for x, row in rows.items() if row.has_penalty}

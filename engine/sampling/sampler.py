@@ -46,19 +46,24 @@ def choose_sampler(name: str, device: torch.device, vocab_size: int) -> str:
     """The backend that `name` stands for on this device. Only "auto" falls back, and it warns."""
     if name not in ("auto", "cpu", "cuda", "reference"):
         raise InputError(f"backend must be auto, cpu, cuda or reference, not {name!r}")
-    native = name if name != "auto" else "cuda" if cuda.is_gpu(device) else "cpu"
-    try:
-        if native == "cpu":
-            cpu.require(device)
-        elif native == "cuda":
-            cuda.require(device, vocab_size)
-    except UnavailableError as error:
-        if name != "auto":
-            raise
-        message = f"using the slow reference sampler: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return "reference"
-    return native
+    is_on_host = device.type == "cpu" and not cuda.is_gpu(device)
+    choices = [name] if name != "auto" else ["cuda", "cpu", "reference"][is_on_host:]
+    causes = []
+    for choice in choices:
+        try:
+            if choice == "cpu":
+                cpu.require()
+            elif choice == "cuda":
+                cuda.require(device, vocab_size)
+            break
+        except UnavailableError as error:
+            if name != "auto":
+                raise
+            causes.append(str(error))
+    if causes:
+        slower = "cpu sampler on a host copy" if choice == "cpu" else "slow reference sampler"
+        warnings.warn(f"using the {slower}: {'; '.join(causes)}", RuntimeWarning, stacklevel=3)
+    return choice
 
 
 def _checked_logits(logits: Tensor, batch: SamplingBatch, vocab_size: int | None) -> Tensor:

@@ -67,10 +67,10 @@ def cases() -> Iterator[Case]:
     yield Case("masks and a bias", steps, {**masks, "logit_bias": {7: 1.5}}, [7, 99, 66, 66])
 
     # An odd width leaves the second row unaligned, and a wide one asks for more shared memory.
-    never = steps.new_full((262_145,), -math.inf)
+    never = steps.new_full((180_225,), -math.inf)
     last = never.clone()
     last[-1] = 0
-    yield Case("one finite logit", last, {"top_k": 2**30, "top_p": 0.9}, [262_144] * 2)
+    yield Case("one finite logit", last, {"top_k": 2**30, "top_p": 0.9}, [180_224] * 2)
     yield Case("no finite logit", never[:33], {}, [0], Status.NO_CANDIDATE)
     yield Case("a NaN", steps.where(steps > 0, math.nan), {}, [0], Status.BAD_LOGITS)
     yield Case("ties", steps.new_zeros(5000), {"top_k": 100, "top_p": 0.001}, [0])

@@ -16,7 +16,7 @@ from engine.outputs import Stats
 from engine.sampling import SamplingBatch, SamplingParams
 from engine.sampling.gate import Gate, RowError, SampledTokens, check_ids
 from engine.sampling.generate_call import GenerateCall
-from engine.sampling.readback import Readback, Table
+from engine.sampling.readback import Read, Readback
 from engine.sampling.sampler import choose_sampler
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release, and by kind of model
@@ -129,14 +129,14 @@ class _Sequences:
             ids, meets_criteria = self._longer(sampled, readback)
         self.ids = ids
         self._batch.append_legal(sampled.safe_ids)
-        for row in [row for row in self.live if row in ended or meets_criteria(row)[0]]:
+        for row in [row for row in self.live if row in ended or meets_criteria()[row]]:
             self.live.remove(row)
             self._is_live[row] = False
 
-    def _longer(self, sampled: SampledTokens, readback: Readback) -> tuple[Tensor, Table]:
+    def _longer(self, sampled: SampledTokens, readback: Readback) -> tuple[Tensor, Read]:
         tokens = sampled.safe_ids.where(self._is_live & sampled.passed, self._pad_id)
         ids = torch.cat([self.ids, tokens[:, None]], dim=1)
-        return ids, readback.add(self._criteria(ids, None)[:, None])
+        return ids, readback.add(self._criteria(ids, None))
 
     def _ends(self, sampled: SampledTokens, row: int) -> bool:
         try:

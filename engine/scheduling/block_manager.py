@@ -1,5 +1,6 @@
 """Who holds which blocks of the KV cache. Target and draft use the same block numbers."""
 
+from array import array
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from engine.scheduling.sequence import Sequence
 class BlockTable:
     """One sequence's blocks. `reused` and `listed` count its first ones."""
 
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=lambda: array("q"))  # as a batch holds them
     reused: int = 0  # others computed these
     listed: int = 0  # the prefix cache knows the text of these
     name: int = NO_TEXT  # by this name
@@ -37,11 +38,11 @@ class BlockManager:
         return len(self._holders) * BLOCK_SIZE
 
     def table(self, sequence: Sequence) -> BlockTable:
-        if sequence not in self.tables:
+        if (table := self.tables.get(sequence)) is None:
             if not self.tables and (self._holders or self._available < self.size):
                 self._start_afresh()
-            self.tables[sequence] = BlockTable()
-        return self.tables[sequence]
+            table = self.tables[sequence] = BlockTable()
+        return table
 
     def next_key(self, sequence: Sequence, end: int) -> Key | None:
         """That of its first block that is not listed, if the tokens before `end` fill that."""

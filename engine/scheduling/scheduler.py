@@ -2,27 +2,24 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
+from engine.modeling.forward_batch import BLOCK_SIZE, StepSize
 from engine.outputs import Stats
 from engine.scheduling.block_manager import BlockManager, BlockTable
 from engine.scheduling.prefix_cache import Key
 from engine.scheduling.sequence import Sequence
 
-MAX_BATCHED_TOKENS = 512  # a longer prompt is prefilled in chunks, while the others decode
 
-
-class ScheduledSequence(NamedTuple):
+@dataclass(slots=True)
+class ScheduledSequence:
     """A step computes its tokens from `cached` up to `end`, and at most `lookahead` drafted."""
 
     sequence: Sequence
     end: int
     lookahead: int
     table: BlockTable
-
-    @property
-    def samples(self) -> bool:
-        return self.end == len(self.sequence.token_ids) and self.sequence.room > 0
+    samples: bool
 
 
 class Scheduler:
@@ -35,12 +32,12 @@ class Scheduler:
     def __init__(
         self,
         block_manager: BlockManager,
-        max_batch_size: int,
+        size: StepSize,
         incoming: Iterator[Sequence | None],
         stats: Stats,
     ) -> None:
         self._block_manager, self._stats = block_manager, stats
-        self._max_batch_size = max_batch_size
+        self._size = size
         self._incoming = incoming  # read only as places come free; None is "not yet"
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
@@ -49,26 +46,36 @@ class Scheduler:
         """The next step's work, or none if all is done."""
         batch: list[ScheduledSequence] = []
         coming: set[Key] = set()  # blocks that an older sequence is about to publish
-        budget, turn = MAX_BATCHED_TOKENS, 0
-        while turn < len(self._running) or (budget > 0 and self._admit()):
-            sequence = self._running[turn]
+        blocks, running, turn = self._block_manager, self._running, 0
+        budget, to_score = self._size.tokens, self._size.scored
+        while turn < len(running) or (budget > 0 and self._admit()):
+            sequence = running[turn]
             turn += 1
-            table, known = self._block_manager.table(sequence), sequence.to_compute
+            table, known, room = blocks.table(sequence), sequence.to_compute, sequence.room
             begins = len(table.blocks) == table.reused
-            if begins and (self._block_manager.reuse(sequence) in coming or budget <= 0):
+            if begins and (blocks.reuse(sequence) in coming or budget <= 0):
                 continue
-            end = min(known, sequence.cached + max(budget, 1))
+            start = sequence.cached
+            end = known if known - start <= budget else start + max(budget, 1)
+            if sequence.params.prompt_logprobs is not None:
+                scored = sequence.positions_to_score(end)
+                if (to_score := to_score - len(scored)) < 0 and scored:  # the step is full
+                    end, budget = max(scored.stop + to_score, start + 1), 0
+            samples = end == known and room > 0
             # A step yields one token more than it drafts, and all of them must have room.
-            lookahead = max(0, min(draft_tokens, sequence.room - 1)) if end == known else 0
-            if not self._make_room(sequence, known + lookahead):
+            lookahead = min(draft_tokens, room - 1) if draft_tokens and samples else 0
+            has_room = known + lookahead <= len(table.blocks) * BLOCK_SIZE
+            if not has_room and not self._make_room(sequence, known + lookahead):
                 # If it was alone, Ctrl-C has lost a block, which a new start recovers.
                 return batch or self.schedule(draft_tokens)
             if begins:
-                self._stats.reused_tokens += sequence.cached
-            if key := self._block_manager.next_key(sequence, known):
+                self._stats.reused_tokens += start
+            if known >= (table.listed + 1) * BLOCK_SIZE and (
+                key := blocks.next_key(sequence, known)
+            ):
                 coming.add(key)
-            batch.append(ScheduledSequence(sequence, end, lookahead, table))
-            budget -= end - sequence.cached
+            batch.append(ScheduledSequence(sequence, end, lookahead, table, samples))
+            budget -= end - start
         return batch
 
     def retire(self, sequence: Sequence) -> None:
@@ -80,7 +87,7 @@ class Scheduler:
             self._block_manager.release(sequence)
 
     def _admit(self) -> bool:
-        if len(self._running) == self._max_batch_size:
+        if len(self._running) == self._size.sequences:
             return False
         sequence = self._waiting.popleft() if self._waiting else next(self._incoming, None)
         if sequence is not None:

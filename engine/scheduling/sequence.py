@@ -12,7 +12,7 @@ from engine.text.stops import find_stop, is_loop, safe_length
 from engine.text.turn_end import TurnEnd
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     prompt_ids: list[int]
     params: SamplingParams  # with this sample's key as its seed, and a number as max_tokens
@@ -24,6 +24,8 @@ class Sequence:
     turn_end: TurnEnd | None = None
 
     token_ids: list[int] = field(init=False)  # the prompt, then the output
+    room: int = field(init=False)  # the tokens that it may still generate
+    to_compute: int = field(init=False)  # its leading tokens that go through the model
     cached: int = 0  # the leading tokens that the KV cache holds; rolling back is lowering this
 
     text: str = ""
@@ -38,7 +40,9 @@ class Sequence:
     _before_turn_end: int = 0  # the length of the text where that match began
 
     def __post_init__(self) -> None:
-        self.token_ids = list(self.prompt_ids)
+        self.token_ids, self.room = list(self.prompt_ids), self.params.max_tokens or 0
+        # A last token that is only scored needs no pass.
+        self.to_compute = max(1, len(self.token_ids) - (self.params.max_tokens == 0))
 
     @property
     def output_ids(self) -> list[int]:
@@ -47,16 +51,6 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.token_ids) - len(self.prompt_ids)
-
-    @property
-    def room(self) -> int:
-        """The tokens that it may still generate."""
-        return (self.params.max_tokens or 0) - self.generated
-
-    @property
-    def to_compute(self) -> int:
-        """Its leading tokens that go through the model. A last one that is only scored does not."""
-        return max(1, len(self.token_ids) - (self.params.max_tokens == 0))
 
     @property
     def skippable(self) -> int:
@@ -79,6 +73,8 @@ class Sequence:
 
     def append(self, token_id: int, logprobs: Logprobs | None) -> None:
         self.token_ids.append(token_id)
+        self.room -= 1
+        self.to_compute += 1
         if logprobs is not None:
             self.logprobs.append(logprobs)
         if token_id in self.stop_ids:  # the sampler masks these until min_tokens are out
@@ -87,7 +83,7 @@ class Sequence:
             self.text, self.finish_reason = self.text[: self._before_turn_end], "stop"
         elif not self._extend_text(self.detokenizer.push(token_id)) and self.constraint:
             self._advance(self.constraint, token_id)
-        if not self.finish_reason and self._loops():
+        if self.params.stop_loops and not self.finish_reason and self._loops():
             self.finish("repetition")
         if not self.finish_reason and self.room == 0:
             if self.limit.is_failure:
@@ -127,8 +123,8 @@ class Sequence:
         return self._turn_end_matched == len(turn_end.tokens)
 
     def _loops(self) -> bool:
-        may_stop = self.params.stop_loops and self.generated >= self.params.min_tokens
-        return bool(may_stop) and is_loop(self.token_ids, len(self.prompt_ids))
+        may_stop = self.generated >= self.params.min_tokens
+        return may_stop and is_loop(self.token_ids, len(self.prompt_ids))
 
     def _check_match(self, constraint: Constraint, last_token: int) -> None:
         """A constrained text that something else has ended is an error, unless it is whole."""

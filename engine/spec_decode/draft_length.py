@@ -43,7 +43,7 @@ class AutoDraftLength:
         self._periods: defaultdict[int, _Period] = defaultdict(_Period)
         self._token_seconds = math.inf  # the least that a computed token has taken
 
-    def trim(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
+    def trim(self, batch: list[ScheduledSequence]) -> None:
         """Lowers each lookahead to what pays, and starts the step's clock."""
         self._start = self.clock()
         if self._early_stop:
@@ -56,10 +56,8 @@ class AutoDraftLength:
         lag = self._proposer.lag(offers)
         lengths = self._choose(offers, lag) if offers else {}
         self._is_timed = decodes and not (any(lengths.values()) and lag > 2 * len(offers))
-        return [
-            each._replace(lookahead=min(each.lookahead, lengths.get(match, 0)))
-            for each, match in zip(batch, self._matches, strict=True)
-        ]
+        for each, match in zip(batch, self._matches, strict=True):
+            each.lookahead = min(each.lookahead, lengths.get(match, 0))
 
     def observe(self, batch: list[ScheduledSequence], accepted: list[int]) -> None:
         """Learns from the step that `trim` began."""

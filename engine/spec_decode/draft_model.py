@@ -11,7 +11,7 @@ from engine.modeling.model_runner import ModelRunner
 from engine.sampling.readback import Readback
 from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.block_manager import BlockManager
-from engine.scheduling.scheduler import MAX_BATCHED_TOKENS, ScheduledSequence
+from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.early_stop import EarlyStop
 from engine.spec_decode.proposal import Proposal, Proposer
 from engine.structured.bitmask import as_bitmask, masks_along
@@ -21,10 +21,15 @@ class DraftModel(Proposer):
     guesses: tuple[float, ...] = (0.75,)
 
     def __init__(
-        self, runner: ModelRunner, context: int, blocks: BlockManager, early_stop: EarlyStop | None
+        self,
+        runner: ModelRunner,
+        context: int,
+        step_tokens: int,
+        blocks: BlockManager,
+        early_stop: EarlyStop | None,
     ) -> None:
         """With `early_stop`, reading what it samples costs no wait."""
-        self._runner, self._context = runner, context
+        self._runner, self._context, self._step_tokens = runner, context, step_tokens
         self._blocks, self._early_stop = blocks, early_stop
 
     def match(self, scheduled: ScheduledSequence) -> int:
@@ -46,9 +51,10 @@ class DraftModel(Proposer):
             places = [place for place, length in enumerate(proposal.lengths) if count < length]
             if not places:
                 break
-            chunks = [self._next_chunk(batch[place], proposal, place, count) for place in places]
+            chunks = [self._next_chunk(batch[place], count) for place in places]
             rows = running.rows([(place, count) for place in places])
-            logits, sampled = self._runner.sample(chunks, rows, bitmask, readback)
+            last = proposal.at((place, count - 1) for place in places) if count else None
+            logits, sampled = self._runner.sample(chunks, rows, bitmask, readback, last)
             running.write_drafted(rows, sampled.safe_ids)
             proposal.extend(places, sampled)
             if self._early_stop and self._early_stop.ends_draft(logits, sampled.safe_ids, bitmask):
@@ -91,7 +97,7 @@ class DraftModel(Proposer):
         """Prefills the whole blocks that its cache lacks. A shared one is computed once."""
         while True:
             self._share_blocks(batch)
-            chunks, budget = dict[int, SequenceChunk](), MAX_BATCHED_TOKENS
+            chunks, budget = dict[int, SequenceChunk](), self._step_tokens
             for scheduled in batch:
                 start = scheduled.table.draft_cached
                 end = min(scheduled.end - 1, start + budget) // BLOCK_SIZE * BLOCK_SIZE
@@ -103,14 +109,12 @@ class DraftModel(Proposer):
                 return
             self._runner.forward([*chunks.values()])
 
-    def _next_chunk(
-        self, scheduled: ScheduledSequence, proposal: Proposal, place: int, count: int
-    ) -> SequenceChunk:
+    def _next_chunk(self, scheduled: ScheduledSequence, count: int) -> SequenceChunk:
         if not count:
             return self._known_chunk(scheduled, scheduled.end, sampled=1)
-        table, last = scheduled.table, proposal.token_ids[place, count - 1 : count]
+        table = scheduled.table
         table.draft_cached += 1
-        return SequenceChunk([], table.draft_cached - 1, table.blocks, sampled=1, drafted=last)
+        return SequenceChunk([], table.draft_cached - 1, table.blocks, sampled=1, drafted=1)
 
     def _known_chunk(self, scheduled: ScheduledSequence, end: int, sampled: int) -> SequenceChunk:
         start, scheduled.table.draft_cached = scheduled.table.draft_cached, end

@@ -1,5 +1,6 @@
 """A step's drafted tokens, which stay on the device until the target has drawn its own."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Protocol, Self
 
@@ -18,22 +19,23 @@ class Proposal:
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         self.lengths, self.device = lengths, device
-        self._known: dict[int, list[int]] = {}
+        self.known: list[list[int]] = []  # the tokens, if the host has them
         self._sources: dict[int, list[tuple[SampledTokens, int]]] = {}
 
     @classmethod
     def of(cls, drafts: list[list[int]], device: torch.device) -> Self:
         """Of tokens that the host knows, and that have passed the gate."""
         proposal = cls([len(draft) for draft in drafts], device)
-        proposal._known = dict(enumerate(drafts))
+        proposal.known = drafts
         return proposal
 
     @cached_property
     def token_ids(self) -> Tensor:
         """Padded with -1, and by a column more, so that the row after a whole draft finds one."""
         width = max(self.lengths, default=0) + 1
-        drafts = (self._known.get(place, []) for place in range(len(self.lengths)))
-        padded = (token for draft in drafts for token in draft + [-1] * (width - len(draft)))
+        if not self.known:
+            return torch.full((len(self.lengths), width), -1, device=self.device)
+        padded = (token for draft in self.known for token in draft + [-1] * (width - len(draft)))
         return as_longs(padded, self.device).view(-1, width)
 
     def extend(self, places: list[int], sampled: SampledTokens) -> None:
@@ -44,13 +46,20 @@ class Proposal:
         for row, place in enumerate(places):
             self._sources.setdefault(place, []).append((sampled, row))
 
-    def on_device(self, place: int) -> Tensor:
-        """Legal ids, though one that failed the gate has a stand-in."""
-        return self.token_ids[place, : self.lengths[place]]
+    def at(self, cells: Iterable[tuple[int, int]]) -> Tensor:
+        """The id at each (place, column). One that failed the gate has a legal stand-in."""
+        width = self.token_ids.shape[1]
+        return self.token_ids.take(as_longs((width * x + y for x, y in cells), self.device))
+
+    def unread(self) -> Tensor | None:
+        """All the tokens in order, if only the device has them."""
+        if not self._sources:
+            return None
+        return self.at((x, y) for x, length in enumerate(self.lengths) for y in range(length))
 
     def read(self, place: int) -> list[int]:
         """The tokens before the first that failed the gate."""
-        tokens = list(self._known.get(place, ()))
+        tokens = list(self.known[place]) if self.known else []
         for sampled, row in self._sources.get(place, ()):
             if (token := sampled.drafted_token(row)) is None:
                 break

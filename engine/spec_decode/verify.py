@@ -1,11 +1,12 @@
 """Verification. Every emitted token is the target's draw, which no draft can bias unless the
 sampler is told to let a drafted candidate win."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from engine.outputs import Logprobs
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.gate import RowError, SampledTokens
 from engine.sampling.running_batch import RunningBatch
@@ -34,22 +35,27 @@ def within_grammars(
 
 def rows_to_verify(running: RunningBatch, proposal: Proposal, window: int | None) -> SamplingBatch:
     """A row for each drafted token, and one after them. Each sees the drafted tokens before it."""
-    lengths = list(enumerate(proposal.lengths))
-    rows = running.rows([(place, count) for place, most in lengths for count in range(most + 1)])
-    if window is not None and lengths:
-        rows.drafted = torch.cat([proposal.token_ids[place, : most + 1] for place, most in lengths])
-        rows.candidate_window = window
+    lengths = proposal.lengths
+    if any(lengths):
+        cells = [(place, count) for place, most in enumerate(lengths) for count in range(most + 1)]
+    else:
+        cells = [(place, 0) for place in range(len(lengths))]
+    rows = running.rows(cells)
+    if window is not None and any(lengths):
+        rows.drafted, rows.candidate_window = proposal.at(cells), window
     return rows
 
 
-@dataclass
+@dataclass(slots=True)
 class Verified:
     """The one account of a sequence's step: the target's tokens, and what became of the draft."""
 
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[int]
     drafted: int = 0
     accepted: int = 0
     error: str | None = None  # comes after all of the tokens
+    logprobs: Sequence[Logprobs] = ()  # of each token, if they were asked for
+    prompt_logprobs: Sequence[Logprobs] = ()
 
     def keep(self, count: int) -> None:
         """The text ends after this many. Later drafted tokens were neither right nor wrong."""
@@ -63,13 +69,14 @@ def verify(sampled: SampledTokens, first_row: int, draft: list[int]) -> Verified
 
     Later rows follow a token that was never emitted, so they are not read.
     """
-    verified = Verified(drafted=len(draft))
+    verified = Verified([], len(draft))
     try:
-        for row, drafted in enumerate([*draft, None], first_row):
-            verified.tokens.append(sampled.token(row))
-            if verified.tokens[-1] != drafted:
+        verified.tokens.append(token := sampled.token(first_row))
+        for drafted in draft:
+            if token != drafted:
                 break
             verified.accepted += 1
+            verified.tokens.append(token := sampled.token(first_row + verified.accepted))
     except RowError as error:
         verified.error = str(error)
         verified.keep(len(verified.tokens))

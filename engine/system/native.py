@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.metadata
 import os
+from pathlib import Path
 
 from engine.errors import InputError
 
@@ -20,8 +21,6 @@ class Library:
         self.instruction_set = instruction_set
         self.functions = functions = ctypes.CDLL(path)
         self.layout = functions.tokenrace_call_size(), functions.tokenrace_row_size()
-        if instruction_set == "cuda":
-            functions.tokenrace_launch.restype = ctypes.c_char_p
 
 
 @functools.cache
@@ -34,26 +33,23 @@ def cpu_library() -> Library:
     return _load(name)
 
 
-@functools.cache
-def cuda_library() -> Library:
-    return _load("cuda")
-
-
 def supported_instruction_sets() -> tuple[str, ...]:
     return INSTRUCTION_SETS[: _load("portable").functions.tokenrace_instruction_sets()]
 
 
-def _load(instruction_set: str) -> Library:
-    is_cuda = instruction_set == "cuda"
-    name = "cuda sampler" if is_cuda else "cpu library"
-    stem = "libtokenrace_cuda" if is_cuda else f"libtokenrace_cpu_{instruction_set}"
-    # A clone's engine/ hides the installed package, so the library is not beside this file.
+def installed(stem: str, name: str) -> Path:
+    """A file that the build put in the package. `name` is what an error calls it."""
+    # A clone's engine/ hides the installed package, so the file is not beside this one.
     for distribution in importlib.metadata.distributions(name="tokenrace"):
         for file in distribution.files or ():
             if file.stem == stem:
-                try:
-                    return Library(str(file.locate()), instruction_set)
-                except OSError as error:
-                    raise UnavailableError(f"the {name} does not load: {error}") from None
-    remedy = "`pip install .` builds it" + (" if nvcc is on the PATH" if is_cuda else "")
-    raise UnavailableError(f"the {name} is not built; {remedy}")
+                return Path(str(file.locate()))
+    raise UnavailableError(f"the {name} is not built; `pip install .` builds it")
+
+
+def _load(instruction_set: str) -> Library:
+    path = installed(f"libtokenrace_cpu_{instruction_set}", "cpu library")
+    try:
+        return Library(str(path), instruction_set)
+    except OSError as error:
+        raise UnavailableError(f"the cpu library does not load: {error}") from None

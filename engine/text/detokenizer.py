@@ -1,7 +1,7 @@
 """Turns tokens into text one at a time."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
@@ -20,6 +20,14 @@ def _decode(tokenizer: Any, *token_ids: int) -> str:
     return str(tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))
 
 
+def _spell(decode: Callable[..., str] | None, token_id: int) -> str | None:
+    """One token as it reads inside a text. SentencePiece drops a first token's space."""
+    if decode is None:
+        return None
+    alone, twice = decode(token_id), decode(token_id, token_id)
+    return twice[len(alone) :] if twice == f"{alone} {alone}" else alone
+
+
 class Vocabulary:
     """A tokenizer's decoding side. With no tokenizer, every text is empty."""
 
@@ -27,6 +35,12 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self._decode = partial(_decode, tokenizer)
         self._remembered = lru_cache(_REMEMBERED)(self._decode)
+        self.spell = lru_cache(_REMEMBERED)(
+            partial(_spell, None if tokenizer is None else self._remembered)
+        )
+        decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+        # Byte-level BPE only joins its tokens' bytes, so a token reads the same in any context.
+        self.is_bytewise = tokenizer is None or type(decoder).__name__ == "ByteLevel"
         self.has_text = tokenizer is not None
         self.special_ids: dict[str, int] = {}
         if self.has_text:
@@ -38,13 +52,6 @@ class Vocabulary:
         if not self.has_text:
             return ""
         return (self._remembered if len(token_ids) <= 2 else self._decode)(*token_ids)
-
-    def spell(self, token_id: int) -> str | None:
-        """One token as it reads inside a text. SentencePiece drops a first token's space."""
-        if not self.has_text:
-            return None
-        alone, twice = self.decode([token_id]), self.decode([token_id, token_id])
-        return twice[len(alone) :] if twice == f"{alone} {alone}" else alone
 
     def token_bytes(self, token_id: int) -> bytes:
         """Its UTF-8, which may be part of a character."""
@@ -66,6 +73,7 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, prompt_ids: Sequence[int], skip_special: bool):
         self._decode = vocabulary.decode
+        self._spell = vocabulary.spell if vocabulary.is_bytewise else None
         self._skipped = vocabulary.specials if skip_special else frozenset()
         self._restart([])
         shown = (token for token in reversed(prompt_ids) if token not in self._skipped)
@@ -78,6 +86,10 @@ class Detokenizer:
         """The whole characters that this token completes."""
         if token_id in self._skipped:
             return ""
+        if self._spell and not self._pending:
+            piece = self._spell(token_id) or ""
+            if not piece.endswith(_BROKEN):
+                return piece
         self._pending.append(token_id)
         text = self._pending_text()
         if text.endswith(_BROKEN):

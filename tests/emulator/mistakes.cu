@@ -1,5 +1,5 @@
 // A kernel with a choice of mistakes, for the emulator's own tests.
-#include <cuda_runtime.h>
+#include "builtins.h"
 
 extern __shared__ uint4 dynamic_shared_memory[];
 
@@ -15,7 +15,5 @@ __global__ void kernel(int mistake) {
 }
 
 extern "C" __attribute__((visibility("default"))) const char* launch_with(int mistake) {
-  const cudaLaunchConfig_t config{dim3(2), dim3(64), mistake == 4 ? 50000u : 100u, nullptr};
-  const cudaError_t error = cudaLaunchKernelEx(&config, kernel, mistake);
-  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+  return emulator::launch({2, 1}, 64, mistake == 4 ? 200000 : 100, [&] { kernel(mistake); });
 }

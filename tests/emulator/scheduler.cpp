@@ -1,17 +1,16 @@
 // Runs a kernel one thread block at a time, with a fiber for each thread. A thread runs until it
 // must wait, and a warp as far ahead as the barriers allow, so a missing barrier changes results.
 #include <algorithm>
-#include <map>
 #include <numeric>
 #include <random>
 #include <string>
 #include <vector>
 
-#include "cuda_runtime.h"
+#include "builtins.h"
 #include "fiber.h"
 
 // CUDA's own are global too.
-dim3 threadIdx, blockIdx, blockDim;
+dim3 threadIdx, blockIdx, blockDim, gridDim;
 uint4 (*emulated_shared_memory)[];
 
 namespace emulator {
@@ -39,7 +38,6 @@ struct Machine {
   Order order = kForward;
   std::mt19937 random;
   std::string skipped_barrier, fault;
-  std::map<const void*, size_t> allowed_shared_bytes;
   const std::function<void()>* kernel;
   Thread threads[1024];
   Warp warps[32];
@@ -101,9 +99,10 @@ bool run_to_barrier() {
   return true;
 }
 
-// Shared memory is a heap buffer of the exact size, so that ASan guards it, and starts as NaNs.
+// Shared memory is a heap buffer of the exact size, so that ASan guards it, and starts as NaNs or
+// as huge numbers.
 bool run_block(size_t shared_bytes) {
-  std::vector<unsigned char> shared(shared_bytes, 0xFF);
+  std::vector<unsigned char> shared(shared_bytes, machine.order == kForward ? 0x7F : 0xFF);
   emulated_shared_memory = reinterpret_cast<uint4(*)[]>(shared.data());
   do {
     if (!run_to_barrier()) return false;
@@ -133,36 +132,27 @@ void fail(const char* cause) {
   wait(kFailed, {});
 }
 
-// The limits are those of the smallest chip that we build for.
-cudaError_t allow_shared_memory(const void* kernel, int bytes) {
-  if (bytes > 99 * 1024) return cudaErrorInvalidValue;
-  machine.allowed_shared_bytes[kernel] = bytes;
-  return cudaSuccess;
-}
-
-cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
+const char* launch(dim3 grid, unsigned threads, size_t shared_bytes,
                    const std::function<void()>& thread) {
-  const size_t allowed = machine.allowed_shared_bytes.emplace(kernel, 48 * 1024).first->second;
-  const unsigned threads = config.blockDim.x;
-  if (config.gridDim.x == 0 || threads == 0 || threads > 1024 || threads % 32 != 0 ||
-      config.dynamicSmemBytes > allowed) {
-    return cudaErrorInvalidValue;
+  if (grid.x * grid.y == 0 || threads == 0 || threads > 1024 || threads % 32 != 0 ||
+      shared_bytes > EMULATOR_SHARED_BYTES) {
+    return "invalid argument";
   }
-  blockDim = config.blockDim;
+  gridDim = grid, blockDim = {threads, 1};
   machine.kernel = &thread;
   for (unsigned i = 0; i < threads; ++i) machine.threads[i].fiber.restart(thread_main);
-  for (unsigned i = 0; i < config.gridDim.x; ++i) {
-    blockIdx.x = machine.order == kReverse ? config.gridDim.x - 1 - i : i;
-    if (!run_block(config.dynamicSmemBytes)) return cudaErrorLaunchFailure;
+  std::vector<unsigned> blocks(grid.x * grid.y);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  if (machine.order == kReverse) std::reverse(blocks.begin(), blocks.end());
+  if (machine.order == kRandom) std::shuffle(blocks.begin(), blocks.end(), machine.random);
+  for (unsigned block : blocks) {
+    blockIdx = {block % grid.x, block / grid.x};
+    if (!run_block(shared_bytes)) return machine.fault.c_str();
   }
-  return cudaSuccess;
+  return nullptr;
 }
 
 }  // namespace emulator
-
-const char* cudaGetErrorString(cudaError_t error) {
-  return error == cudaErrorLaunchFailure ? emulator::machine.fault.c_str() : "invalid argument";
-}
 
 // skipped_barrier is empty, or the "file:line" of a barrier to run as if it had been deleted.
 extern "C" __attribute__((visibility("default"))) void emulator_configure(

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from engine.evaluate import text as text_file
 from engine.evaluate.perplexity import windows
 from engine.modeling.model_runner import ModelRunner
-from engine.scheduling.scheduler import MAX_BATCHED_TOKENS
 from scripts.transformers_perplexity import perplexity as by_transformers
 from tests import command, tiny
 
@@ -72,13 +71,13 @@ def test_a_limit_keeps_the_first_tokens_and_reads_little_more(score, target, mon
 def test_logits_are_made_in_chunks_and_only_for_scored_tokens(score, monkeypatch):
     rows, forward = [], ModelRunner.forward
 
-    def counting(runner, feeds):
-        rows.append(len(logits := forward(runner, feeds)))
+    def counting(runner, *call):
+        rows.append(len(logits := forward(runner, *call)))
         return logits
 
     monkeypatch.setattr(ModelRunner, "forward", counting)
     run = score("--json", data=TEXT.encode() * 12)
-    assert max(rows) <= MAX_BATCHED_TOKENS < 1024 < sum(rows) == run.records[0]["tokens"]
+    assert max(rows) <= 512 < 1024 < sum(rows) == run.records[0]["tokens"]
 
 
 def test_a_recipes_draft_and_sampling_options_change_nothing(score, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from engine import LLM, SamplingParams
+from engine.modeling.forward_batch import STEP_SIZES, StepSize
 from tests import tiny
 from tests.exact import threads
 
@@ -74,7 +75,7 @@ def test_with_any_draft(subject, draft):
 
 
 def test_in_other_chunks(subject, monkeypatch):
-    monkeypatch.setattr("engine.scheduling.scheduler.MAX_BATCHED_TOKENS", 7)
+    monkeypatch.setitem(STEP_SIZES, "cpu", StepSize(64, 7, 7))
     llm = subject.load(prefix_cache=False)
     passes = tiny.embedded(llm)
     assert numbers(llm.generate(PROMPTS, PARAMS)) == subject.expected

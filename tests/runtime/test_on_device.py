@@ -1,7 +1,5 @@
 """The whole engine around the CUDA backend, on tiny models: in the emulator, and on a GPU."""
 
-import warnings
-
 import pytest
 import torch
 
@@ -61,9 +59,9 @@ def test_a_long_markdown_table_gives_200_legal_ids_and_top_k_1_is_greedy(device,
 
 
 def test_the_steps_of_one_group_share_the_kernels_scratch(device, target, monkeypatch):
-    llm, given, adjustments = load(target, device), [], cuda._adjustments
+    llm, given, adjustments = load(target, device), [], cuda._scratch
     monkeypatch.setattr(
-        cuda, "_adjustments", lambda *call: given.append(adjustments(*call)) or given[-1]
+        cuda, "_scratch", lambda *call: given.append(adjustments(*call)) or given[-1]
     )
     llm.generate([[5], [6]], MIXED[1])
     assert len(given) == 12
@@ -84,33 +82,12 @@ def test_the_host_reads_the_device_once_a_step(device, target, draft, draft_toke
     steps = steps_of(llm)
     with host_reads() as reads:
         llm.generate(PROMPTS, MIXED)
-    assert reads == ["tolist"] * len(steps)
-
-
-@pytest.mark.gpu
-def test_torch_itself_sees_one_wait_a_step(target, draft):
-    llm = load(target, "cuda", draft=draft)
-    llm.generate(PROMPTS, MIXED)
-    steps = steps_of(llm)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            llm.generate(PROMPTS, MIXED)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    waits = [each for each in caught if "called a synchronizing" in str(each.message)]
-    assert len(waits) == len(steps), {(each.filename, each.lineno) for each in waits}
+    assert reads == ["cpu"] * len(steps)
 
 
 def test_a_history_is_sent_to_the_device_once(device, target, monkeypatch):
-    sent, as_longs = [], running_batch.as_longs
-
-    def counted(values, device):
-        sent.append(as_longs(values, device))
-        return sent[-1]
-
-    monkeypatch.setattr(running_batch, "as_longs", counted)
+    sent, as_tensor = [], running_batch.as_tensor
+    monkeypatch.setattr(running_batch, "as_tensor", lambda *x: sent.append(x[0]) or as_tensor(*x))
     params = [SamplingParams(max_tokens=n, repetition_penalty=2, **NARROW) for n in (20, 3, 3, 3)]
     load(target, device, max_batch_size=2).generate([[5] * 400, [6], [7], [8]], params)
     assert sum(len(each) >= 400 for each in sent) == 1

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -38,14 +38,31 @@ def loop(logits, backend, steps):
 
 @pytest.fixture
 def unchecked():
-    cuda.self_check_fault.cache_clear()
+    cuda.why_unusable.cache_clear()
     yield
-    cuda.self_check_fault.cache_clear()
+    cuda.why_unusable.cache_clear()
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
-def test_the_library_is_built_wherever_nvcc_is_and_loads_with_no_driver():
-    assert native.cuda_library().layout == native.cpu_library().layout
+def compiled(chip):
+    nvrtc = pytest.importorskip("engine.system.nvrtc")
+    root = native.installed("kernel", "cuda sampler").parents[2]
+    return nvrtc.compile_for(chip, root, cuda.SOURCE, [*cuda.OPTIONS, "--ptxas-options=-v"])
+
+
+@pytest.mark.parametrize(
+    "chip",
+    [80, 90, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (75, 86, 89, 100, 120))],
+)
+def test_the_installed_sources_compile_with_no_warning_and_no_spill(chip):
+    image, log = compiled(chip)
+    assert image.startswith(b"\x7fELF")
+    assert "0 bytes stack frame, 0 bytes spill stores" in log
+    assert "warning" not in log
+
+
+@pytest.mark.exhaustive
+def test_a_chip_that_is_newer_than_the_compiler_gets_ptx():
+    assert b".entry sample_rows" in compiled(990)[0]
 
 
 def test_the_self_checks_answers_are_the_references():
@@ -68,18 +85,33 @@ def test_after_a_failed_self_check_auto_warns_and_cuda_raises(
     sound = cuda.sample_rows
     monkeypatch.setattr(cuda, "sample_rows", lambda *call: (sound(*call), spoil(call[0], call[4])))
     logits, batch = gaussian(1, 100, device=device), SamplingBatch([PENALIZED], device=device)
-    with pytest.warns(RuntimeWarning, match=f"slow reference sampler.*self-check.*{message}"):
+    with pytest.warns(RuntimeWarning, match=f"cpu sampler on a host copy.*self-check.*{message}"):
         drawn = sample(logits, batch).token_ids
     assert drawn.equal(sample(logits, batch, backend="reference").token_ids)
     with pytest.raises(ValueError, match="failed its self-check"):
         sample(logits, batch, backend="cuda")
 
 
-def test_a_kernel_that_cannot_launch_fails_the_self_check(device, unchecked, monkeypatch):
-    functions = native.cuda_library().functions
-    monkeypatch.setattr(functions, "tokenrace_launch", lambda *_: b"no kernel image")
-    with pytest.raises(ValueError, match=r"self-check.*no kernel image"):
-        loop(gaussian(1, 100, device=device), "cuda", 1)
+@pytest.mark.parametrize("error", [ImportError, RuntimeError])
+def test_a_kernel_that_cannot_be_had_leaves_the_cpu_kernel(device, unchecked, monkeypatch, error):
+    logits = gaussian(3, 100, device=device)
+    monkeypatch.setattr(cuda, "kernel_on", mock.Mock(side_effect=error("no NVRTC")))
+    with pytest.raises(ValueError, match=r"cannot run.*no NVRTC"):
+        loop(logits, "cuda", 1)
+    with pytest.warns(RuntimeWarning, match="cpu sampler on a host copy.*no NVRTC"):
+        assert loop(logits, "auto", 9).equal(loop(logits, "reference", 9))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("settings", [{}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.7}])
+def test_a_row_that_several_thread_blocks_scan_draws_the_same(device, dtype, settings):
+    logits = (gaussian(6, 40_001, device=device) * 3).to(dtype)
+    logits[1, -1], logits[2, 20_000], logits[3] = 30, math.nan, -math.inf
+    params = [SamplingParams(seed=seed, **settings) for seed in range(5)]
+    rows = [*params, PENALIZED], [[1, 2]] * 6
+    ours = sample(logits, SamplingBatch(*rows, device=device), backend="cuda")
+    expected = sample(logits.cpu(), SamplingBatch(*rows), backend="reference")
+    assert [each.tolist() for each in ours] == [each.tolist() for each in expected]
 
 
 def test_the_self_check_runs_once_and_never_inside_a_capture(device, unchecked, monkeypatch):
@@ -94,12 +126,14 @@ def test_the_self_check_runs_once_and_never_inside_a_capture(device, unchecked, 
 
 
 def test_past_the_widest_vocabulary_auto_warns_and_cuda_raises(device):
-    logits = gaussian(1, 327_681, device=device)
-    assert loop(logits[:, 1:], "cuda", 1).equal(loop(logits[:, 1:], "reference", 1))
-    with pytest.raises(ValueError, match="takes 327680 logits a row, not 327681"):
+    room = cuda.kernel_on(torch.empty(0, device=device).device).most_shared_bytes
+    most = (room - 5392) // 19 * 64
+    logits = gaussian(1, most + 1, device=device)
+    assert loop(logits[:, 1:], "cuda", 1).cpu().equal(loop(logits[:, 1:].cpu(), "reference", 1))
+    with pytest.raises(ValueError, match=f"takes {most} logits a row on .*, not {most + 1}"):
         loop(logits, "cuda", 1)
-    with pytest.warns(RuntimeWarning, match="slow reference sampler"):
-        loop(logits, "auto", 1)
+    with pytest.warns(RuntimeWarning, match="cpu sampler on a host copy"):
+        assert loop(logits, "auto", 2).cpu().equal(loop(logits.cpu(), "reference", 2))
 
 
 def test_a_loop_grows_its_histories_with_no_host_read(device):
@@ -112,13 +146,13 @@ def test_a_loop_grows_its_histories_with_no_host_read(device):
     assert drawn.cpu().equal(expected)
 
 
+@pytest.mark.parametrize("backend", ["cuda", "reference"])
 @pytest.mark.parametrize("garbage", [-1, 500, 1057103872])
-def test_an_illegal_id_that_was_appended_on_the_device_indexes_nothing(device, garbage):
+def test_an_illegal_id_that_was_appended_on_the_device_indexes_nothing(device, garbage, backend):
     logits, batch = gaussian(1, 500, device=device), SamplingBatch([PENALIZED], device=device)
     batch.append(sample(logits, batch).token_ids.fill_(garbage))
     expected = sample(logits, SamplingBatch([PENALIZED], device=device), 1).token_ids
-    for backend in ("cuda", "reference"):
-        assert sample(logits, batch, backend=backend).token_ids.equal(expected)
+    assert sample(logits, batch, backend=backend).token_ids.equal(expected)
 
 
 def test_any_other_appended_tensor_is_checked(device):

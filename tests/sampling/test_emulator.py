@@ -24,10 +24,11 @@ BARRIERS = [
 def call():
     """Rows that go through every phase of the kernel, and the reference's tokens for them."""
     generator = torch.Generator().manual_seed(0)
-    logits = torch.randn(8, 5000, generator=generator)
-    settings = {"top_k": 30, "top_p": 0.8, "repetition_penalty": 2, "frequency_penalty": -1}
-    prompts, outputs = torch.randint(5000, (2, 8, 2000), generator=generator)
-    batch = SamplingBatch([SamplingParams(seed=i, **settings) for i in range(8)], prompts, outputs)
+    logits = torch.randn(8, 13_000, generator=generator)
+    settings = {"top_p": 0.8, "repetition_penalty": 2, "frequency_penalty": -1}
+    prompts, outputs = torch.randint(13_000, (2, 8, 2000), generator=generator)
+    params = [SamplingParams(seed=i, top_k=(30, 150, 1)[i % 3], **settings) for i in range(8)]
+    batch = SamplingBatch(params, prompts, outputs)
     return logits, batch, sample(logits, batch, backend="reference").token_ids.tolist()
 
 
@@ -50,7 +51,7 @@ def test_the_kernel_is_right_with_all_its_barriers_and_wrong_without_any_one(
 ):
     assert BARRIERS
     emulator.install(monkeypatch, "forward")
-    monkeypatch.setattr(cuda, "self_check_fault", lambda device: None)
+    monkeypatch.setattr(cuda, "why_unusable", lambda device: None)
     outcomes = []
     for order in emulator.ORDERS:
         emulator.configure(order, barrier)

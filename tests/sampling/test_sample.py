@@ -178,12 +178,10 @@ def test_a_bad_argument_is_refused_by_name(arguments, message):
         sample(**{"logits": torch.zeros(2, 40), "batch": seeded(2)} | arguments)
 
 
-def test_auto_is_native_on_a_cpu_and_says_that_another_device_gets_the_reference():
+def test_auto_is_native_on_a_cpu_and_says_that_another_device_gets_a_host_copy():
     assert choose_sampler("auto", torch.device("cpu"), 10) == "cpu"
-    with pytest.warns(RuntimeWarning, match="slow reference sampler: .* on mps"):
-        assert choose_sampler("auto", torch.device("mps"), 10) == "reference"
-    with pytest.raises(ValueError, match="cannot read logits on cuda"):
-        choose_sampler("cpu", torch.device("cuda"), 10)
+    with pytest.warns(RuntimeWarning, match="cpu sampler on a host copy: .* on mps"):
+        assert choose_sampler("auto", torch.device("mps"), 10) == "cpu"
 
 
 def test_with_no_library_auto_warns_and_a_named_backend_raises(monkeypatch):
@@ -193,11 +191,6 @@ def test_with_no_library_auto_warns_and_a_named_backend_raises(monkeypatch):
         assert sample(torch.tensor([[0.0, 50.0]]), seeded(1)).token_ids == 1
     with pytest.raises(ValueError, match="not built"):
         sample(torch.zeros(1, 2), seeded(1), backend="cpu")
-    native.cuda_library.cache_clear()
-    with pytest.warns(RuntimeWarning, match="not built.*nvcc"):
-        assert choose_sampler("auto", torch.device("cuda"), 10) == "reference"
-    with pytest.raises(ValueError, match="not built"):
-        choose_sampler("cuda", torch.device("cuda"), 10)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

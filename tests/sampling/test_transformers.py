@@ -269,8 +269,7 @@ def test_a_step_reads_the_draws_once(llama, monkeypatch):
         drawn.append(sample(*args, **options))
         return drawn[-1]
 
-    tolist = torch.Tensor.tolist
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda t: reads.append(len(drawn)) or tolist(t))
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: reads.append(len(drawn)) or tensor)
     monkeypatch.setattr("engine.sampling.gate.sample", recorded)
     llama.generate(**padded(PROMPTS), max_new_tokens=3, custom_generate=sampler(GREEDY))
     assert [step for step in reads if step] == [1, 2, 3]

@@ -5,7 +5,6 @@ import random
 import pytest
 
 from engine import SamplingParams
-from engine.scheduling.scheduler import MAX_BATCHED_TOKENS
 from tests import tiny
 
 PROMPTS = [[5 + row] * 10 for row in range(4)]
@@ -47,7 +46,7 @@ def test_a_long_prompt_is_fed_in_chunks_while_others_decode(target):
     llm = tiny.load(target)
     calls = tiny.embedded(llm)
     llm.generate([[5], [6] * 1000], SamplingParams(max_tokens=3, ignore_eos=True))
-    assert list(map(len, calls)) == [MAX_BATCHED_TOKENS, 1 + 1000 - (MAX_BATCHED_TOKENS - 1), 2, 1]
+    assert list(map(len, calls)) == [512, 1 + 1000 - (512 - 1), 2, 1]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -23,7 +23,7 @@ def test_a_short_soak_meets_every_kind_of_trouble_and_keeps_every_promise(tmp_pa
 def open_gate(patch):
     patch.setattr(gate, "passes", lambda ids, status, size: status == 0)
     patch.setattr(forward_batch, "first_illegal", lambda ids, size: None)
-    patch.setattr(gate.SampledTokens, "token", lambda draws, row: int(draws._read(row)[2]) % 259)
+    patch.setattr(gate.SampledTokens, "token", lambda draws, row: draws._read_ids()[row] % 259)
 
 
 def wrong_redraw(patch):

@@ -79,4 +79,4 @@ def test_beside_the_cuda_sampler_no_draft_step_is_read(counters, device):
     with host_reads() as reads:
         llm.generate([[0]], SamplingParams(seed=1, max_tokens=40))
     assert llm.stats.accepted_tokens > 0
-    assert reads == ["tolist"] * (len(steps) // 2)
+    assert reads == ["cpu"] * (len(steps) // 2)

@@ -16,6 +16,8 @@ class Adjustments {
         has_allowed_(input.settings().allowed.length > 0),
         has_entries_(input.lists_ids() || has_penalty(input.settings())) {}
 
+  TOKENRACE_DEVICE bool has_entries() const { return has_entries_; }
+
   // Flags and counts commute, so the order in which threads add them does not matter.
   TOKENRACE_DEVICE void collect() const {
     if (!has_entries_) return;
@@ -48,9 +50,7 @@ class Adjustments {
   // An entry's flags, and above them its token's count in the output.
   enum : uint32_t { kAllowed = 1, kBanned = 2, kBiased = 4, kInPrompt = 8, kInOutput = 16 };
 
-  TOKENRACE_DEVICE uint32_t& entry(int32_t id) const {
-    return input_.call.adjustments[input_.row * input_.call.vocab_size + id];
-  }
+  TOKENRACE_DEVICE uint32_t& entry(int32_t id) const { return input_.scratch()[id]; }
 
   // Bit i is about token id + i, up to the end of id's word.
   TOKENRACE_DEVICE uint32_t adjusted_from(int32_t id) const {

@@ -1,10 +1,6 @@
 // A row of logits as it lies in memory, read a group at a time.
 #pragma once
 
-#include <cuda_fp16.h>
-
-#include <type_traits>
-
 #include "sampler/call.h"
 #include "sampler/cuda/thread_block.cuh"
 
@@ -50,32 +46,65 @@ TOKENRACE_DEVICE void for_each_bit(uint32_t bits, const Visit& visit) {
   for (; bits != 0; bits &= bits - 1) visit(__ffs(static_cast<int>(bits)) - 1);
 }
 
-template <Dtype kDtype>
 class Logits {
-  using Element = std::conditional_t<kDtype == kFloat32, uint32_t, uint16_t>;
-  static constexpr int kPerWord = 4 / sizeof(Element);
-  static constexpr int kWords = kGroupSize / kPerWord;
-
  public:
   // A group before it is widened. Nothing waits for a load until then, so several can be in flight.
+  // One of 16-bit logits fills half of it.
   struct Fetched {
-    uint32_t words[kWords];
+    uint32_t words[kGroupSize];
   };
 
   TOKENRACE_DEVICE explicit Logits(const RowInput& input)
       : call_(input.call),
-        row_(static_cast<const Element*>(call_.logits) + input.row * call_.row_stride) {}
+        row_(static_cast<const char*>(call_.logits) +
+             input.row * call_.row_stride * (is_wide() ? 4 : 2)) {}
 
-  TOKENRACE_DEVICE float at(int32_t id) const { return widen(row_[id * call_.column_stride]); }
+  TOKENRACE_DEVICE float at(int32_t id) const {
+    return is_wide() ? __uint_as_float(bits_at<uint32_t>(id)) : widen(bits_at<uint16_t>(id));
+  }
 
   // The group from id `first` on, with -inf for ids past the vocabulary.
   TOKENRACE_DEVICE Fetched fetch(int32_t first) const {
-    Fetched fetched{};
-    const bool is_aligned = call_.column_stride == 1 && reinterpret_cast<uintptr_t>(row_) % 16 == 0;
-    if (is_aligned && first + kGroupSize <= call_.vocab_size) {
+    if (is_wide()) return fetch<uint32_t>(first, 0xFF800000);
+    return fetch<uint16_t>(first, call_.dtype == kFloat16 ? 0xFC00 : 0xFF80);
+  }
+
+  TOKENRACE_DEVICE Group widen(const Fetched& fetched) const {
+    Group group;
+    if (is_wide()) {
 #pragma unroll
-      for (int i = 0; i < kWords; i += 4) {
-        const uint4 quad = __ldg(reinterpret_cast<const uint4*>(row_ + first) + i / 4);
+      for (int i = 0; i < kGroupSize; ++i) group.at[i] = __uint_as_float(fetched.words[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kGroupSize; ++i) {
+        group.at[i] = widen(static_cast<uint16_t>(fetched.words[i / 2] >> (i % 2 * 16)));
+      }
+    }
+    return group;
+  }
+
+ private:
+  TOKENRACE_DEVICE bool is_wide() const { return call_.dtype == kFloat32; }
+
+  TOKENRACE_DEVICE float widen(uint16_t bits) const {
+    return call_.dtype == kFloat16 ? half_to_float(bits) : __uint_as_float(uint32_t{bits} << 16);
+  }
+
+  template <class Element>
+  TOKENRACE_DEVICE Element bits_at(int32_t id) const {
+    return reinterpret_cast<const Element*>(row_)[id * call_.column_stride];
+  }
+
+  template <class Element>
+  TOKENRACE_DEVICE Fetched fetch(int32_t first, Element minus_infinity) const {
+    constexpr int kPerWord = 4 / sizeof(Element);
+    Fetched fetched{};
+    const bool is_aligned = call_.column_stride == 1 && reinterpret_cast<uint64_t>(row_) % 16 == 0;
+    if (is_aligned && first + kGroupSize <= call_.vocab_size) {
+      const auto* quads = reinterpret_cast<const uint4*>(row_ + first * sizeof(Element));
+#pragma unroll
+      for (int i = 0; i < kGroupSize / kPerWord; i += 4) {
+        const uint4 quad = __ldg(quads + i / 4);
         fetched.words[i] = quad.x, fetched.words[i + 1] = quad.y;
         fetched.words[i + 2] = quad.z, fetched.words[i + 3] = quad.w;
       }
@@ -84,35 +113,14 @@ class Logits {
 #pragma unroll
     for (int i = 0; i < kGroupSize; ++i) {
       const int32_t id = first + i;
-      const uint32_t bits = id < call_.vocab_size ? row_[id * call_.column_stride] : kMinusInfinity;
+      const uint32_t bits = id < call_.vocab_size ? bits_at<Element>(id) : minus_infinity;
       fetched.words[i / kPerWord] |= bits << (i % kPerWord * 16);
     }
     return fetched;
   }
 
-  static TOKENRACE_DEVICE Group widen(const Fetched& fetched) {
-    Group group;
-#pragma unroll
-    for (int i = 0; i < kGroupSize; ++i) {
-      group.at[i] = widen(static_cast<Element>(fetched.words[i / kPerWord] >> (i % kPerWord * 16)));
-    }
-    return group;
-  }
-
- private:
-  static constexpr uint32_t kMinusInfinity =
-      kDtype == kFloat32 ? 0xFF800000 : (kDtype == kFloat16 ? 0xFC00 : 0xFF80);
-
-  static TOKENRACE_DEVICE float widen(Element bits) {
-    if constexpr (kDtype == kFloat16) {
-      return __half2float(__ushort_as_half(bits));
-    } else {
-      return __uint_as_float(kDtype == kFloat32 ? bits : uint32_t{bits} << 16);
-    }
-  }
-
   const SampleCall& call_;
-  const Element* row_;
+  const char* row_;
 };
 
 }  // namespace tokenrace

@@ -5,10 +5,12 @@
 
 namespace tokenrace {
 
-template <Dtype kDtype>
+// Sums are in units of 2^-40, which neither overflow nor lose 1e-7 of a total that is at least 1.
+TOKENRACE_DEVICE Wide in_units(float weight) { return __float2ull_rn(weight * 0x1p40f); }
+
 class Nucleus {
  public:
-  TOKENRACE_DEVICE Nucleus(const Row<kDtype>& row, const RowSettings& settings, Key top_k)
+  TOKENRACE_DEVICE Nucleus(const Row& row, const RowSettings& settings, Key top_k)
       : row_(row), settings_(settings), top_k_(top_k) {}
 
   TOKENRACE_DEVICE bool holds(Key token) {
@@ -27,9 +29,6 @@ class Nucleus {
   TOKENRACE_DEVICE float weight_of(float logit) const {
     return exp2f((logit - row_.max()) * (1.44269504f / settings_.temperature));
   }
-
-  // Sums are in units of 2^-40, which neither overflow nor lose 1e-7 of a total that is at least 1.
-  static TOKENRACE_DEVICE Wide in_units(float weight) { return __float2ull_rn(weight * 0x1p40f); }
 
   TOKENRACE_DEVICE double weigh(Key prefix) const {
     Wide own = 0;
@@ -53,7 +52,7 @@ class Nucleus {
     return static_cast<double>(row_.threads.sum(own));
   }
 
-  const Row<kDtype>& row_;
+  const Row& row_;
   const RowSettings& settings_;
   const Key top_k_;
   double total_ = 0;  // 0 until it is needed

@@ -6,12 +6,11 @@
 
 namespace tokenrace {
 
-template <Dtype kDtype>
 class Race {
  public:
   // Draws the noise of the blocks that can take part. The thread that stores a block's is the one
   // that reads it next.
-  TOKENRACE_DEVICE Race(const Row<kDtype>& row, const RowInput& input, Key prefix)
+  TOKENRACE_DEVICE Race(const Row& row, const RowInput& input, Key prefix)
       : row_(row), input_(input) {
     const int32_t id = id_of(row.first());
     first_entry_ = entry(row.max(), id, noise().of_token(id, noise().of_block(id / kBlockSize)));
@@ -76,7 +75,7 @@ class Race {
     return best;
   }
 
-  const Row<kDtype>& row_;
+  const Row& row_;
   const RowInput& input_;
   Key first_entry_;
 };

@@ -7,21 +7,29 @@
 
 namespace tokenrace {
 
-template <Dtype kDtype>
 class Row {
  public:
   TOKENRACE_DEVICE Row(const RowInput& input, ThreadBlock& threads)
       : threads(threads), input_(input), logits_(input), adjustments_(input, threads.shared) {}
 
-  // Steps 1 to 4 of the contract. The other members hold only after kOk.
-  TOKENRACE_DEVICE Status open() {
-    // Only a graph that was replayed past its history's room gets here.
-    if (has_penalty(input_.settings()) && input_.history_end() > input_.call.history_stride) {
-      return kUnwritten;
-    }
+  // The one pass over the whole row. In a small batch, several thread blocks each take a part.
+  // True for the one that ends last, which alone goes on.
+  TOKENRACE_DEVICE bool scan(int part, int parts) {
+    if (parts > 1 && !adjustments_.has_entries()) return scan_together(part, parts);
+    if (part > 0) return false;
     adjustments_.collect();
-    const Key best_block = threads.largest(scan());
-    if (best_block == kSawBadLogit) return kBadLogits;
+    store_maxima(threads.shared.maxima(), 0, 1);
+    __syncthreads();
+    return true;
+  }
+
+  // Steps 1 and 4 of the contract. The other members hold only after kOk.
+  TOKENRACE_DEVICE Status open() {
+    Key best_block = 0;
+    ThreadBlock::for_each(blocks(),
+                          [&](int32_t b) { best_block = Larger()(best_block, at_most(b)); });
+    best_block = threads.largest(best_block);
+    if (value_of(best_block) == INFINITY) return kBadLogits;
     if (best_block < all_finite()) return kNoCandidate;
     first_ = first_from(id_of(best_block));
     return kOk;
@@ -65,39 +73,56 @@ class Row {
   ThreadBlock& threads;
 
  private:
-  static constexpr Key kSawBadLogit = ~Key{0};
-  // One multiprocessor reads a whole row, so it must keep many loads in flight: 64 KiB of float32.
+  // A multiprocessor must keep many loads in flight: 64 KiB of float32.
   static constexpr int kGroupsAtOnce = 4;
+  static constexpr uint32_t kTicket = 4;  // above every status
 
   TOKENRACE_DEVICE Group adjusted(Group group, int32_t first) const {
     if (first < size()) adjustments_.apply(group, first);
     return group;
   }
 
-  // The one pass over the whole row. Stores the maxima, and returns this thread's best at_most.
-  TOKENRACE_DEVICE Key scan() const {
-    const int32_t step = ThreadBlock::size() * kGroupSize;
-    float best = -INFINITY;
-    int32_t best_block = 0;
-    bool is_legal = true;
+  // A block with a bad logit gets +inf.
+  TOKENRACE_DEVICE void store_maxima(float* maxima, int part, int parts) const {
+    const int32_t step = ThreadBlock::size() * kGroupSize, round = kGroupsAtOnce * step;
 #pragma unroll 1
-    for (int32_t start = 0; start < size(); start += kGroupsAtOnce * step) {
+    for (int32_t start = part * round; start < size(); start += parts * round) {
       const int32_t own = start + ThreadBlock::rank() * kGroupSize;
-      typename Logits<kDtype>::Fetched fetched[kGroupsAtOnce];
+      Logits::Fetched fetched[kGroupsAtOnce];
 #pragma unroll
       for (int i = 0; i < kGroupsAtOnce; ++i) fetched[i] = logits_.fetch(own + i * step);
 #pragma unroll
       for (int i = 0; i < kGroupsAtOnce; ++i) {
         const int32_t first = own + i * step, b = first / kBlockSize;
         const Group raw = logits_.widen(fetched[i]);
+        bool is_legal = true;
 #pragma unroll
         for (float x : raw.at) is_legal &= x < INFINITY;
-        const float max = across_lanes<kBlockGroups>(adjusted(raw, first).max(), Larger());
-        if (first % kBlockSize == 0 && b < blocks()) threads.shared.maxima()[b] = max;
-        if (max > best) best = max, best_block = b;
+        const float max = adjusted(raw, first).max();
+        const float of_block = across_lanes<kBlockGroups>(is_legal ? max : INFINITY, Larger());
+        if (first % kBlockSize == 0 && b < blocks()) maxima[b] = of_block;
       }
     }
-    return is_legal ? key_of(best, best_block * kBlockSize) : kSawBadLogit;
+  }
+
+  // The maxima meet in the scratch. Each warp then takes a ticket from the row's status, which is
+  // kUnwritten before every call, and so needs no clearing.
+  TOKENRACE_DEVICE bool scan_together(int part, int parts) {
+    float* maxima = reinterpret_cast<float*>(input_.scratch());
+    store_maxima(maxima, part, parts);
+    __threadfence();
+    __syncwarp();
+    auto* counter = reinterpret_cast<uint32_t*>(input_.call.status + input_.row);
+    const uint32_t ticket = ThreadBlock::lane() == 0 ? atomicAdd(counter, kTicket) : 0;
+    const uint32_t warps = parts * ThreadBlock::size() / kWarpSize;
+    if (threads.largest(ticket) != kUnwritten + (warps - 1) * kTicket) return false;
+    __threadfence();
+    // `open` gives each thread these same blocks, and its barrier shows them to the others.
+#pragma unroll 4
+    for (int32_t b = ThreadBlock::rank(); b < blocks(); b += ThreadBlock::size()) {
+      threads.shared.maxima()[b] = __ldcg(maxima + b);
+    }
+    return true;
   }
 
   // Each warp reads the best block for itself, which is quicker than a barrier.
@@ -108,7 +133,7 @@ class Row {
   }
 
   const RowInput& input_;
-  const Logits<kDtype> logits_;
+  const Logits logits_;
   const Adjustments adjustments_;
   Key first_ = 0;
 };

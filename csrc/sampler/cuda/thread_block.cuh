@@ -2,10 +2,6 @@
 // Every thread makes every call, and all get the same answer.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include <cstdint>
-
 #include "sampler/noise.h"
 
 #define TOKENRACE_DEVICE __device__ __forceinline__
@@ -15,9 +11,10 @@ namespace tokenrace {
 using Wide = unsigned long long;  // what CUDA's shuffles take for 64 bits
 
 constexpr int kWarpSize = 32;
-constexpr int kMostThreads = 512;  // twice as many would have too few registers each
+constexpr int kMostThreads = TOKENRACE_MOST_THREADS;
 constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 constexpr int kBins = 256;
+constexpr uint32_t kMostCandidates = 256;
 
 // A thread reads a group of adjacent logits, and adjacent threads read a block.
 constexpr int kGroupSize = 8;
@@ -27,17 +24,23 @@ TOKENRACE_SHARED constexpr int32_t blocks_in(int32_t vocab_size) {
   return (vocab_size + kBlockSize - 1) / kBlockSize;
 }
 
+struct alignas(16) Candidate {
+  Wide key;
+  Wide weight;
+};
+
 // Dynamic shared memory: this header, and then an array for each fact about the blocks.
 struct Shared {
   struct Header {
+    Candidate candidates[kMostCandidates];
     Wide partials[2][kMostThreads / kWarpSize];
-    uint32_t histogram[kBins];
-    uint32_t ever_shortlisted;
+    union {
+      uint32_t histogram[kBins];
+      float bands[kBins];
+    };
+    uint32_t ever_shortlisted, candidate_count;
   };
-
-  static TOKENRACE_SHARED constexpr int bytes(int32_t vocab_size) {
-    return static_cast<int>(sizeof(Header)) + 19 * blocks_in(vocab_size);
-  }
+  static_assert(sizeof(Header) == TOKENRACE_HEADER_BYTES && TOKENRACE_BLOCK_BYTES == 19);
 
   TOKENRACE_DEVICE Header& header() const { return *reinterpret_cast<Header*>(base); }
   // A bit for each token.
@@ -78,7 +81,7 @@ TOKENRACE_DEVICE Value across_lanes(Value value, Combine combine) {
 class ThreadBlock {
  public:
   TOKENRACE_DEVICE explicit ThreadBlock(Shared shared) : shared(shared) {
-    if (rank() == 0) shared.header().ever_shortlisted = 0;
+    if (rank() == 0) shared.header().ever_shortlisted = shared.header().candidate_count = 0;
   }
 
   static TOKENRACE_DEVICE int rank() { return static_cast<int>(threadIdx.x); }

@@ -63,8 +63,7 @@ TOKENRACE_DEVICE Key select(ThreadBlock& threads, uint32_t k, const ForEachKey& 
 }
 
 // The first k tokens, or all finite ones if they are fewer or k is 0.
-template <Dtype kDtype>
-TOKENRACE_DEVICE Key top_k_prefix(const Row<kDtype>& row, int32_t k) {
+TOKENRACE_DEVICE Key top_k_prefix(const Row& row, int32_t k) {
   Key bound = all_finite();
   if (k == 0 || k >= row.size()) return bound;
 

@@ -20,6 +20,7 @@ from engine.batch.row import InputRow
 from engine.batch.worker import WINDOW_BATCHES, Worker
 from engine.console import quiet_transformers
 from engine.errors import InputError, restated, warn
+from engine.modeling.forward_batch import STEP_SIZES
 from engine.options.engine import EngineOptions
 from engine.outputs import Stats
 from engine.runtime.config import EngineConfig
@@ -71,7 +72,8 @@ class Cluster:
         self._start = _Chunk([])  # every worker's first
 
     def records(self, rows: Iterable[InputRow]) -> Iterator[Record]:
-        rows, size = iter(rows), CHUNK_BATCHES * self._options.max_batch_size
+        batch_size = self._options.max_batch_size or STEP_SIZES[self.device_type].sequences
+        rows, size = iter(rows), CHUNK_BATCHES * batch_size
         head = list(islice(rows, size * self._workers))
         rows, size = chain(head, rows), max(1, math.ceil(len(head) / self._workers))
         chunks = map(_Chunk, iter(lambda: list(islice(rows, size)), []))

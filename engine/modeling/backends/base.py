@@ -6,9 +6,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from engine.modeling.forward_batch import ForwardBatch
+from engine.modeling.forward_batch import STEP_SIZES, ForwardBatch, StepSize
 from engine.modeling.hub import ModelFiles
 from engine.modeling.kv_cache import KVCache, KVShape
+from engine.modeling.logprobs import LogprobTable, logprob_table
 from engine.modeling.weights import Conflicts, narrowed
 
 # The logits of the batch's `logit_indices`, as wide as the model's head.
@@ -20,6 +21,7 @@ class LoadConfig(NamedTuple):
     dtype: torch.dtype | None = None  # None is auto
     quantization: torch.dtype | None = None
     backend: str = "auto"
+    step_size: StepSize = STEP_SIZES["cpu"]
 
     def dtype_for(self, stated: torch.dtype | None) -> torch.dtype:
         """What `dtype` comes to, for a checkpoint that states this one."""
@@ -43,3 +45,7 @@ class Backend(Protocol):
     def load(self, files: ModelFiles) -> tuple[Model, Conflicts]: ...
 
     def kv_cache(self, blocks: int) -> KVCache: ...
+
+    def start(self, model: Model, cache: KVCache, vocab_size: int) -> tuple[Model, LogprobTable]:
+        """Compiles and captures all that a request may need, and returns what the steps call."""
+        return model, logprob_table

@@ -7,6 +7,7 @@ from engine.modeling.architectures import graph_of
 from engine.modeling.backends.base import Backend, LoadConfig
 from engine.modeling.backends.cpu.abi import why_unusable
 from engine.modeling.backends.cpu.backend import CpuBackend
+from engine.modeling.backends.cuda.first_use import kv_cache_on, why_untrusted
 from engine.modeling.backends.reference import ReferenceBackend
 from engine.system.native import UnavailableError
 
@@ -24,14 +25,25 @@ def check_backend(load: LoadConfig, label: str) -> None:
     cause = why_unusable(load.device)
     if cause and load.backend == "cpu":
         raise InputError(f"model_backend is cpu, but {cause}")
+    if load.backend == "cuda" and load.device.type != "cuda":
+        raise InputError(f"model_backend is cuda, but the device is {load.device}")
     if isinstance(cause, UnavailableError) and load.backend != "reference":
         warn(f"{label} runs on torch's slower kernels: {cause}")
 
 
 def choose_backend(config: Any, load: LoadConfig, context: int) -> Backend:
     graph = None if load.backend == "transformers" else graph_of(config)
+    if graph and load.device.type == "cuda" and load.backend != "reference":
+        dtype = load.arithmetic(config.dtype)
+        if not (fault := why_untrusted(graph, load, dtype, max(context, 1))):
+            from engine.modeling.backends.cuda.backend import CudaBackend  # it imports Triton
+
+            return CudaBackend(graph, load, dtype, context)
+        if load.backend == "cuda":
+            raise UnavailableError(f"model_backend is cuda, but {fault}")
+        warn(f"using the slower reference backend, whose text depends on the batch: {fault}")
     if graph and (load.backend == "reference" or why_unusable(load.device)):
-        return ReferenceBackend(graph, load, config.dtype)
+        return ReferenceBackend(graph, load, config.dtype, kv_cache_on)
     if graph:
         return CpuBackend(graph, load, config.dtype)
     if load.backend not in ("auto", "transformers"):

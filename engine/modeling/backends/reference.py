@@ -1,28 +1,31 @@
 """The graph in plain torch, on any device. It specifies every operation, so it is never tuned."""
 
-import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from engine.modeling import graph as g
-from engine.modeling.backends.base import LoadConfig, Model
-from engine.modeling.backends.cuda.attention import kv_cache_on
+from engine.modeling.backends.base import Backend, LoadConfig, Model
 from engine.modeling.forward_batch import ForwardBatch
 from engine.modeling.hub import ModelFiles
-from engine.modeling.kv_cache import KVCache
-from engine.modeling.weights import Conflicts, Weight, open_weights
+from engine.modeling.kv_cache import AttentionLayer, KVCache
+from engine.modeling.weights import Conflicts, Weight, open_weights, tensors_on
 
 
-class ReferenceBackend:
+class ReferenceBackend(Backend):
     name = "reference"
     multiplies_in_torch = True
 
-    def __init__(self, graph: g.Graph, load: LoadConfig, stated: torch.dtype | None) -> None:
-        self._graph, self._device = graph, load.device
+    def __init__(
+        self,
+        graph: g.Graph,
+        load: LoadConfig,
+        stated: torch.dtype | None,
+        kv_cache_on: Callable[[Sequence[AttentionLayer], int, torch.dtype, torch.device], KVCache],
+    ) -> None:
+        self._graph, self._device, self._kv_cache_on = graph, load.device, kv_cache_on
         self._dtype, self._arithmetic = load.dtype_for(stated), load.arithmetic(stated)
         self.vocab_size, self.kv_shapes = graph.outputs[0].width, graph.kv_shapes
         self.weight_bytes = graph.parameters * self._arithmetic.itemsize
@@ -33,7 +36,9 @@ class ReferenceBackend:
         return lambda batch, cache: interpreter.run(batch, cache)[0], conflicts
 
     def kv_cache(self, blocks: int) -> KVCache:
-        return kv_cache_on(self.kv_shapes, blocks, self._arithmetic, self._device)
+        return self._kv_cache_on(
+            self._graph.attention_layers, blocks, self._arithmetic, self._device
+        )
 
 
 class Interpreter:
@@ -46,19 +51,7 @@ class Interpreter:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        @functools.cache  # a tied weight is held once
-        def joined(*parts: Weight) -> Tensor | None:
-            return torch.cat([x.read().to(device, dtype) for x in parts]) if parts else None
-
-        self._graph = graph
-        self._tensors: dict[g.Op, list[Any]] = {}  # an operation's weight and its bias
-        for op in graph.ops:
-            self._tensors[op] = [
-                joined(*(weights[name] for name in op.weights if name.endswith(kind)))
-                for kind in (".weight", ".bias")
-            ]
-            if isinstance(op, g.Angles):
-                self._tensors[op][0] = torch.tensor(op.frequencies, dtype=torch.float32).to(device)
+        self._graph, self._tensors = graph, tensors_on(graph, weights, dtype, device)
 
     def run(self, batch: ForwardBatch, cache: KVCache, *inputs: Tensor) -> list[Tensor]:
         graph = self._graph

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from engine.modeling.backends.base import LoadConfig, Model
+from engine.modeling.backends.base import Backend, LoadConfig, Model
 from engine.modeling.backends.cpu.kv_cache import CpuKVCache
 from engine.modeling.backends.cpu.matrix import INT8_BYTES, Packer
 from engine.modeling.backends.cpu.program import Program
@@ -15,7 +15,7 @@ from engine.modeling.weights import Conflicts, narrowed, open_weights
 from engine.system.pages import Arena
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     name = "cpu"
     multiplies_in_torch = False
 

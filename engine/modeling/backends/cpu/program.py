@@ -46,7 +46,7 @@ class Program:
         call = abi.Pass(tokens, may_use_vnni=self.may_use_vnni)
         if batch is not None:
             call.logit_count, call.chunks = len(batch.logit_indices), len(batch.chunks)
-            for name in ForwardBatch._fields[1:]:
+            for name in ForwardBatch._fields[3:]:
                 setattr(call, name, getattr(batch, name).data_ptr())
         if cache is not None:
             call.cache, call.block_stride = cache.data_ptr(), cache.stride(0)

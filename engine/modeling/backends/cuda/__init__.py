@@ -1,1 +1,4 @@
-"""Paged attention in Triton, which the other backends use on a GPU."""
+"""The `cuda` backend: the graph as Triton kernels, replayed as CUDA graphs.
+
+A CPU build of torch has no Triton, so only first_use.py is imported before a check has passed.
+"""

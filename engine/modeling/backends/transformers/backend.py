@@ -9,10 +9,10 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from engine.errors import InputError
-from engine.modeling.backends.base import LoadConfig, Model
+from engine.modeling.backends.base import Backend, LoadConfig, Model
 from engine.modeling.backends.cpu.abi import why_unusable
 from engine.modeling.backends.cpu.kv_cache import CpuKVCache
-from engine.modeling.backends.cuda.attention import kv_cache_on
+from engine.modeling.backends.cuda.first_use import kv_cache_on
 from engine.modeling.backends.transformers.forward import Module, forward
 from engine.modeling.backends.transformers.packed import narrowest, pack_linear_layers
 from engine.modeling.backends.transformers.probe import check_skeleton, probe, probe_logits
@@ -21,7 +21,7 @@ from engine.modeling.kv_cache import KVCache
 from engine.modeling.weights import Conflicts, no_such_weight
 
 
-class TransformersBackend:
+class TransformersBackend(Backend):
     name = "transformers"
 
     def __init__(self, config: Any, load: LoadConfig, context: int) -> None:
@@ -47,7 +47,8 @@ class TransformersBackend:
             for weight in model.parameters():
                 if narrowest(torch.atleast_1d(weight)) == torch.float32:
                     weight.data = weight.data.to(dtype).float()
-        self.kv_shapes = probe(model, self.vocab_size, self._context)
+        self._layers = probe(model, self.vocab_size, self._context)
+        self.kv_shapes = [layer.shape for layer in self._layers]
         if self._has_kernels:
             run = partial(probe_logits, model, self.kv_shapes, self.vocab_size, self._context)
             packed_bytes = pack_linear_layers(model, self._load.quantization, run)
@@ -57,7 +58,7 @@ class TransformersBackend:
     def kv_cache(self, blocks: int) -> KVCache:
         if self._has_kernels:
             return CpuKVCache(self.kv_shapes, blocks)
-        return kv_cache_on(self.kv_shapes, blocks, self._arithmetic, self._load.device)
+        return kv_cache_on(self._layers, blocks, self._arithmetic, self._load.device)
 
     def _read(self, files: ModelFiles) -> tuple[Module, Conflicts]:
         model, report = AutoModelForCausalLM.from_pretrained(

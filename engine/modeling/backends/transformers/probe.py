@@ -13,7 +13,7 @@ from torch import Tensor
 from engine.errors import InputError
 from engine.modeling.backends.transformers.forward import Module, forward, use_our_attention
 from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
-from engine.modeling.kv_cache import AttentionParams, KVShape, TorchKVCache
+from engine.modeling.kv_cache import AttentionLayer, AttentionParams, KVShape, TorchKVCache
 
 _PROBE_TOKENS = 12
 
@@ -23,14 +23,14 @@ class _Recorder:
 
     def __init__(self) -> None:
         self.shapes: list[KVShape] = []
-        self.windows: list[int | None] = []
+        self.layers: list[AttentionLayer] = []
 
     def attend(
         self, layer: int, batch: ForwardBatch, qkv: Sequence[Tensor], params: AttentionParams
     ) -> Tensor:
         query, key, value = qkv
         self.shapes.append(KVShape(key.shape[1], key.shape[2], value.shape[2]))
-        self.windows.append(params.window)
+        self.layers.append(AttentionLayer(self.shapes[-1], query.shape[1] // key.shape[1], params))
         return value.new_zeros(*query.shape[:2], value.shape[2])
 
     def run(self, model: Module) -> None:
@@ -59,22 +59,22 @@ def check_skeleton(skeleton: Module, context: int) -> list[KVShape]:
         # A layer that looks at its values, such as a router of experts, cannot run without
         # weights. `probe` repeats every check with them.
         recorder.shapes = recorder.shapes[:1] * config.num_hidden_layers
-    _check_windows(config, recorder.windows, context)
+    _check_windows(config, recorder.layers, context)
     return recorder.shapes
 
 
-def probe(model: Module, vocab_size: int, context: int) -> list[KVShape]:
-    """Moves a model from its own attention to ours, and returns the cache's shapes."""
+def probe(model: Module, vocab_size: int, context: int) -> list[AttentionLayer]:
+    """Moves a model from its own attention to ours, and returns what its layers ask of that."""
     token_ids = _probe_ids(model, vocab_size, context)
     with torch.inference_mode():
         own = model(input_ids=torch.tensor([token_ids], device=model.device), use_cache=False)
 
     recorder = _Recorder()
     recorder.run(model)
-    _check_windows(model.config.get_text_config(), recorder.windows, context)
+    _check_windows(model.config.get_text_config(), recorder.layers, context)
     ours = probe_logits(model, recorder.shapes, vocab_size, context)
     _check_logits(ours, own.logits[0, :, :vocab_size], model.dtype)
-    return recorder.shapes
+    return recorder.layers
 
 
 @torch.inference_mode()
@@ -97,9 +97,9 @@ def _probe_ids(model: Module, vocab_size: int, context: int) -> list[int]:
     return [token for token, ok in zip(spread, sound, strict=True) if ok][:count] or spread[:count]
 
 
-def _check_windows(config: Any, passed: list[int | None], context: int) -> None:
+def _check_windows(config: Any, seen: list[AttentionLayer], context: int) -> None:
     """A window that lives only in the model's own mask is too long for the probe to notice."""
-    window = getattr(config, "sliding_window", None)
+    window, passed = getattr(config, "sliding_window", None), [x.params.window for x in seen]
     is_stray = not hasattr(type(config), "sliding_window")  # its family reads no such setting
     if not window or is_stray or window >= context or not passed:
         return

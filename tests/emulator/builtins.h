@@ -1,5 +1,5 @@
-// Stands in for CUDA's header, so that a C++ compiler builds csrc/sampler/cuda unchanged. It has
-// only what the kernel may use, so anything else fails to compile.
+// Stands in for what NVRTC has built in, so that a C++ compiler builds csrc/sampler/cuda unchanged.
+// It has only what the kernel may use, so anything else fails to compile.
 #pragma once
 
 #include <cmath>
@@ -22,21 +22,10 @@ struct alignas(16) uint4 {
 };
 
 struct dim3 {
-  explicit dim3(unsigned x = 1) : x(x) {}
-  unsigned x;
+  unsigned x, y;
 };
 
-extern dim3 threadIdx, blockIdx, blockDim;
-
-enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorLaunchFailure };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-using cudaStream_t = struct Stream*;
-
-struct cudaLaunchConfig_t {
-  dim3 gridDim, blockDim;
-  size_t dynamicSmemBytes;
-  cudaStream_t stream;
-};
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
@@ -49,8 +38,8 @@ void barrier(Site site);
 // Waits for the warp, and returns what each of its lanes brought.
 const uint64_t* exchange(unsigned mask, uint64_t value, Site site);
 void fail(const char* cause);
-cudaError_t allow_shared_memory(const void* kernel, int bytes);
-cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
+// Returns null, or why a GPU would have refused the launch or hung.
+const char* launch(dim3 grid, unsigned threads, size_t shared_bytes,
                    const std::function<void()>& thread);
 
 inline int lane() { return threadIdx.x % 32; }
@@ -80,6 +69,7 @@ inline int lane_below(int distance) { return lane() >= distance ? lane() - dista
 
 #define EMULATOR_HERE (emulator::Site{__FILE__, __LINE__})
 #define __syncthreads() emulator::barrier(EMULATOR_HERE)
+#define __syncwarp() __ballot_sync(0xFFFFFFFF, true)
 #define __ballot_sync(mask, vote) emulator::ballot(mask, vote, EMULATOR_HERE)
 #define __shfl_sync(mask, value, source) emulator::shuffle(mask, value, source, EMULATOR_HERE)
 #define __shfl_xor_sync(mask, value, flip) __shfl_sync(mask, value, emulator::lane() ^ (flip))
@@ -98,6 +88,9 @@ inline uint4 __ldg(const uint4* from) {
   return *from;
 }
 
+inline float __ldcg(const float* from) { return *from; }
+inline void __threadfence() {}
+
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline uint32_t __float_as_uint(float x) { return emulator::bits_of<uint32_t>(x); }
 inline float __uint_as_float(uint32_t bits) { return emulator::bits_of<float>(bits); }
@@ -105,17 +98,10 @@ inline unsigned long long __float2ull_rn(float x) {
   return static_cast<unsigned long long>(std::rint(x));
 }
 
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-const char* cudaGetErrorString(cudaError_t error);
-
-template <class Argument>
-cudaError_t cudaFuncSetAttribute(void (*kernel)(Argument), cudaFuncAttribute, int bytes) {
-  return emulator::allow_shared_memory(reinterpret_cast<const void*>(kernel), bytes);
-}
-
-template <class Argument>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument),
-                               const Argument& argument) {
-  return emulator::launch(*config, reinterpret_cast<const void*>(kernel),
-                          [&] { kernel(argument); });
+inline float half_to_float(uint16_t bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  float magnitude = fraction == 0 ? INFINITY : NAN;
+  if (exponent == 0) magnitude = fraction * 0x1p-24f;
+  if (exponent > 0 && exponent < 31) magnitude = (1024.0f + fraction) * (1 << exponent) * 0x1p-25f;
+  return bits >> 15 ? -magnitude : magnitude;
 }

@@ -1,16 +1,11 @@
-"""The Triton attention, in its interpreter and on a GPU, and the reference beside it."""
+"""The Triton attention, and the reference beside it."""
 
 import pytest
 import torch
 
-from engine import LLM, SamplingParams
-from engine.modeling.backends.cuda.attention import TritonKVCache, triton_runs
+from engine.modeling.backends.cuda.kv_cache import TritonKVCache
 from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
 from engine.modeling.kv_cache import AttentionParams, KVShape, TorchKVCache
-from tests import tiny
-
-# The interpreter computes with NumPy, which warns of the NaNs that these tests feed it.
-pytestmark = pytest.mark.filterwarnings("ignore:.*(invalid value|All-NaN):RuntimeWarning")
 
 TABLES = [[7, 2, 9, 0, 11, 5], [3, 10], [6]]
 STEPS = [(70, 17, 1), (71, 21, 2), (90, 22, 3)]  # each sequence's length after each pass
@@ -41,8 +36,9 @@ def sequences(shape, group, dtype):
     ]
 
 
-def paged(kind, inputs, shape, params, device):
+def paged(kind, inputs, shape, params):
     """Each sequence's results, fed in STEPS over a cache that starts as NaN."""
+    device = "cuda" if kind is TritonKVCache else "cpu"
     attention = kind([shape], 12, inputs[0][0].dtype, torch.device(device))
     attention.keys[0].fill_(torch.nan), attention.values[0].fill_(torch.nan)
     passes = []
@@ -68,55 +64,43 @@ def paged(kind, inputs, shape, params, device):
         (KVShape(1, 24, 10), 1, AttentionParams(0.3, window=8), torch.float32),
         (KVShape(1, 256, 256), 2, AttentionParams(0.2, window=33, softcap=2.0), torch.float32),
         (KVShape(1, 80, 80), 7, AttentionParams(0.1), torch.float16),
-        pytest.param(
-            KVShape(8, 128, 128), 4, AttentionParams(0.1), torch.bfloat16, marks=pytest.mark.gpu
-        ),
+        (KVShape(2, 128, 128), 4, AttentionParams(0.1), torch.bfloat16),
+        (KVShape(1, 256, 256), 2, AttentionParams(0.1, window=70), torch.bfloat16),
     ],
 )
-def test_chunks_of_a_batch_attend_as_whole_sequences_do(
-    triton_device, kind, shape, group, params, dtype
-):
+def test_chunks_of_a_batch_attend_as_whole_sequences_do(gpu, kind, shape, group, params, dtype):
     inputs = sequences(shape, group, dtype)
-    for ours, own in zip(paged(kind, inputs, shape, params, triton_device), inputs, strict=True):
+    for ours, own in zip(paged(kind, inputs, shape, params), inputs, strict=True):
         assert (ours.double() - dense(*own, params)).abs().max() < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("kind", [TritonKVCache, TorchKVCache])
 @pytest.mark.parametrize(("part", "bad"), [(1, torch.nan), (2, torch.nan), (2, torch.inf)])
-def test_a_bad_key_or_value_spoils_only_the_queries_that_see_it(triton_device, kind, part, bad):
+def test_a_bad_key_or_value_spoils_only_the_queries_that_see_it(gpu, kind, part, bad):
     shape, params = KVShape(1, 24, 10), AttentionParams(0.3, window=8)
     inputs = sequences(shape, 1, torch.float32)
     inputs[0][part][40, 0, 3] = bad
-    results = paged(kind, inputs, shape, params, triton_device)
+    results = paged(kind, inputs, shape, params)
     spoiled = [each.isnan().flatten(1).any(1).nonzero().flatten().tolist() for each in results]
     assert spoiled == [list(range(40, 48)), [], []]
 
 
-def test_a_kernel_that_does_not_compile_leaves_the_reference_and_says_so(monkeypatch):
-    def fail(*_):
-        raise RuntimeError("no C compiler")
-
-    monkeypatch.setattr(TritonKVCache, "attend", fail)
-    with pytest.warns(RuntimeWarning, match="slow attention.*no C compiler"):
-        assert not triton_runs([KVShape(1, 8, 8)], torch.float32, torch.device("cpu"))
-
-
-@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
-def test_a_defined_model_runs_on_reference_with_the_triton_attention(
-    triton_device, tmp_path, family
-):
-    folder = tiny.save(tiny.model(family), tmp_path)
-    options = {"dtype": "float32", "kv_cache_tokens": 64, "max_model_len": 64}
-    params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
-    expected = tiny.ids(tiny.load(folder, sampler="reference").generate([[5] * 18, [6]], params))
-    if triton_device == "cuda":
-        llm = LLM(folder, **options)
-    else:
-        llm = LLM(folder, model_backend="reference", **options)
-        shapes = [KVShape(4 if family == "gpt2" else 2, 8, 8)] * 2
-        tiny.runner_of(llm).kv_cache = TritonKVCache(shapes, 4, torch.float32, torch.device("cpu"))
-    assert (llm.stats.model_backend, type(tiny.runner_of(llm).kv_cache)) == (
-        "reference",
-        TritonKVCache,
+@pytest.mark.parametrize("window", [None, 1500])
+def test_a_long_context_has_the_same_bits_in_one_program_and_in_one_a_split(gpu, window):
+    length, shape, params = 70 if gpu else 9000, KVShape(1, 64, 64), AttentionParams(0.125, window)
+    qkv = (
+        torch.randn(3, length, 1, 64, generator=torch.Generator().manual_seed(0)).bfloat16().cuda()
     )
-    assert tiny.ids(llm.generate([[5] * 18, [6]], params)) == expected
+    cache = TritonKVCache([shape], 600, qkv.dtype, qkv.device)
+
+    def attend(start, end):
+        batch = ForwardBatch.of(
+            [SequenceChunk([0] * (end - start), start, range(600))], 1, qkv.device
+        )
+        return cache.attend(0, batch, qkv[:, start:end], params).cpu()
+
+    whole = attend(0, length)
+    for start in range(0, length - 3, length // 11):
+        assert attend(start, start + 3).equal(whole[start : start + 3])
+    query, key, value = qkv[:, -(window or length) :, 0].cpu().double()
+    assert (whole[-1, 0] - (key @ query[-1] / 8).softmax(0) @ value).abs().max() < 0.01

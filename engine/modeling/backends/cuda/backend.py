@@ -1,0 +1,38 @@
+"""The `cuda` backend: a forward pass is one replay of a CUDA graph, and is batch-invariant."""
+
+import torch
+
+from engine.modeling.backends.base import Backend, LoadConfig, Model
+from engine.modeling.backends.cuda.graphs import GraphRunner, buckets
+from engine.modeling.backends.cuda.kv_cache import TritonKVCache
+from engine.modeling.backends.cuda.logprobs import logprob_table
+from engine.modeling.backends.cuda.program import Program
+from engine.modeling.graph import Graph
+from engine.modeling.hub import ModelFiles
+from engine.modeling.kv_cache import KVCache
+from engine.modeling.logprobs import LogprobTable
+from engine.modeling.weights import Conflicts, open_weights
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    multiplies_in_torch = False
+
+    def __init__(self, graph: Graph, load: LoadConfig, dtype: torch.dtype, context: int) -> None:
+        self._graph, self._load, self._dtype, self._context = graph, load, dtype, context
+        self.vocab_size, self.kv_shapes = graph.outputs[0].width, graph.kv_shapes
+        self.weight_bytes = graph.parameters * dtype.itemsize
+
+    def load(self, files: ModelFiles) -> tuple[Model, Conflicts]:
+        weights, conflicts = open_weights(files.fetch_weights(), self._graph, self._dtype)
+        most = buckets(self._load.step_size)[-1]
+        return Program(self._graph, weights, self._dtype, self._load.device, most), conflicts
+
+    def kv_cache(self, blocks: int) -> KVCache:
+        return TritonKVCache(self.kv_shapes, blocks, self._dtype, self._load.device)
+
+    def start(self, model: Model, cache: KVCache, vocab_size: int) -> tuple[Model, LogprobTable]:
+        assert isinstance(model, Program) and isinstance(cache, TritonKVCache)
+        first = torch.zeros(1, dtype=torch.int64, device=model.device)
+        logprob_table(model.logits(1).zero_()[:, :vocab_size], first, first, 1)
+        return GraphRunner(model, cache, self._load.step_size, self._context), logprob_table

@@ -1,0 +1,51 @@
+"""What works on each token's row alone. A padding row may hold anything, and is never used."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize_on_alignment=["indices"])
+def gather(table, indices, residual, y, width, stride, TILE: tl.constexpr):
+    """An embedding or a selection. A program for each row and tile of its columns."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    is_column = column < width
+    own = tl.load(table + tl.load(indices + row) * stride + column, is_column).to(tl.float32)
+    if residual is not None:
+        own += tl.load(residual + row * width + column, is_column)
+    tl.store(y + row * width + column, own, is_column)
+
+
+@triton.jit
+def norm(
+    x,
+    gain,
+    shift,
+    y,
+    stride,
+    epsilon,
+    PARTS: tl.constexpr,
+    SIZE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """A program for each row, of PARTS parts of SIZE. With a shift it is a layer norm."""
+    row = tl.program_id(0).to(tl.int64)
+    part, column = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+    is_number = (part < PARTS) & (column < SIZE)
+    own = tl.load(x + row * stride + part * SIZE + column, is_number, 0)
+    gains = tl.load(gain + column, column < SIZE).to(tl.float32)
+    if shift is not None:
+        own = tl.where(is_number, own - tl.sum(own, 1, keep_dims=True) / SIZE, 0)
+    own = own * tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + epsilon) * gains
+    if shift is not None:
+        own += tl.load(shift + column, column < SIZE).to(tl.float32)
+    tl.store(y + (row * PARTS + part) * SIZE + column, own, is_number)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def angles(positions, frequencies, y, scale, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + column, column < SIZE)
+    tl.store(y + 2 * row * SIZE + column, tl.cos(angle) * scale, column < SIZE)
+    tl.store(y + (2 * row + 1) * SIZE + column, tl.sin(angle) * scale, column < SIZE)

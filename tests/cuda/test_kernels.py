@@ -1,0 +1,76 @@
+"""Each kernel against torch in float32 or SciPy, at sizes that fill no tile."""
+
+import math
+
+import pytest
+import scipy
+import torch
+
+from engine.modeling import graph as g
+from engine.modeling.backends.cuda.check import random_weights
+from engine.modeling.backends.cuda.kv_cache import TritonKVCache
+from engine.modeling.backends.cuda.logprobs import logprob_table
+from engine.modeling.backends.cuda.program import Program
+from engine.modeling.backends.reference import Interpreter
+from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
+from engine.modeling.kv_cache import AttentionParams, TorchKVCache
+from tests.fake_gpu.tensors import GPU
+
+CPU = torch.device("cpu")
+TOLERANCES = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+CHUNKS = [SequenceChunk(range(3, 21), 0, [2, 0], 2, range(4, 7)), SequenceChunk([9], 0, [1], 1)]
+
+
+def gpt2_like():
+    x = g.Embedding("places", 30, 75, by_position=True, residual=g.Embedding("words", 21, 75))
+    normed = g.Norm(x, "norm", 75, 1e-5, is_layer_norm=True)
+    wide = g.Linear(normed, {"wide": 130}, has_bias=True, activation="gelu_tanh")
+    return g.Linear(wide, {"narrow": 75}, has_bias=True, residual=x)
+
+
+def llama_like():
+    x, angles = g.Embedding("words", 21, 70), g.Angles([1, 0.3, 0.1, 1e-2, 1e-3], 1.2)
+    query, key, value = g.split(g.Linear(x, {"q": 60, "k": 20, "v": 20}), 60, 20, 20)
+    query, key = g.Rotary(g.Norm(query, "q_norm", 10, 1e-6), angles), g.Rotary(key, angles)
+    mixed = g.Attention(query, key, value, 0, 2, AttentionParams(0.3))
+    return g.Linear(mixed, {"gate": 67, "up": 67}, has_bias=True, activation="swiglu")
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("body", [gpt2_like, llama_like])
+def test_every_operation_gives_the_references_result(gpu, body, dtype):
+    graph = g.Graph([g.Linear(g.Select(body()), {"head": 37})])
+    torch.manual_seed(0)
+    weights = random_weights(graph, dtype, CPU)
+    plain = TorchKVCache(graph.kv_shapes, 3, torch.float32, CPU)
+    reference = Interpreter(graph, weights, torch.float32, CPU)
+    (expected,) = reference.run(ForwardBatch.of(CHUNKS, 21, CPU), plain)
+    cache = TritonKVCache(graph.kv_shapes, 3, dtype, GPU)
+    ours = Program(graph, weights, dtype, GPU, 64)(ForwardBatch.of(CHUNKS, 21, GPU), cache).cpu()
+    assert ours.shape == (6, 37)
+    assert (ours - expected).norm() < TOLERANCES[dtype] * expected.norm()
+
+
+def table_of(logits, rows, token_ids, count):
+    there = (torch.tensor(each).to(GPU) for each in (logits, rows, token_ids))
+    return logprob_table(*there, count).tolist()
+
+
+@pytest.mark.parametrize(("size", "count"), [(9000, 12), (7, 7), (300, 0)])
+def test_logprobs_are_scipys_and_ties_go_by_id(gpu, size, count):
+    logits = torch.randint(-3, 3, (3, size), generator=torch.Generator().manual_seed(0)).float()
+    logits[:, 2], logits[:, 5::4096] = -math.inf, 4  # the best share a lane
+    rows, token_ids = [2, 0, 0], [size - 1, 2, 5]
+    table = table_of(logits.tolist(), rows, token_ids, count)
+    for row, token, line in zip(logits[rows].double(), token_ids, table, strict=True):
+        order = sorted(range(size), key=(-row).tolist().__getitem__)
+        assert [line[0], *line[1::2]] == [order.index(token) + 1, token, *order[:count]]
+        expected = scipy.special.log_softmax(row.numpy())[[token, *order[:count]]]
+        assert line[2::2] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_bad_logit_or_id_gives_nan_or_the_nearest_id_and_reads_nothing_else(gpu, bad):
+    spoiled, sound = table_of([[0, bad, 1], [0.0, 0, 0]], [0, 1], [-7, 2**40], 3)
+    assert math.isnan(spoiled[2])
+    assert sound[:3] == [3, 2, pytest.approx(-math.log(3))]
