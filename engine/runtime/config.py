@@ -36,7 +36,7 @@ class EngineConfig:
         model, limit = str(options.model), options.max_model_len
         dtype = None if options.dtype == "auto" else getattr(torch, options.dtype)
         quantization = _QUANTIZATIONS[options.quantize]
-        self.step_size = size = _step_size(device, options.max_batch_size)
+        self.step_size = size = step_size(device, options.max_batch_size)
         self._load = load = LoadConfig(device, dtype, quantization, options.model_backend, size)
         target = Checkpoint("model", model, load, limit, options.revision, options.tokenizer)
         self.target, self.context = target, target.context
@@ -133,7 +133,7 @@ def _gib(count: int) -> str:
     return f"{count / 2**30:,.1f} GiB"
 
 
-def _step_size(device: torch.device, max_batch_size: int | None) -> StepSize:
+def step_size(device: torch.device, max_batch_size: int | None) -> StepSize:
     is_large = device.type == "cuda" and torch.cuda.mem_get_info(device)[1] >= LARGE_GPU_BYTES
     size = STEP_SIZES["large cuda" if is_large else device.type]
     return size._replace(sequences=max_batch_size or size.sequences)

@@ -1,5 +1,6 @@
 """The suite that runs on a GPU. It needs no model, no network and no llama.cpp."""
 
+import importlib.util
 import sys
 from collections.abc import Callable
 
@@ -8,8 +9,8 @@ import torch
 from bench.common import table
 from bench.sampler import logits, settings
 from bench.sampler.case import Case, position_table
-from bench.sampler.peers import sorting_sampler
-from bench.sampler.timing import graph_turn, take_turns
+from bench.sampler.peers import flashinfer_sampler, sorting_sampler
+from bench.sampler.timing import graph_turn, queued_turn, take_turns
 from engine.sampling import sample
 
 VOCAB_SIZE = 128_256
@@ -28,7 +29,8 @@ LINES = {
 def suite(device: str, rounds: int) -> None:
     caption = (
         f"Microseconds a call on Zipf logits of {VOCAB_SIZE:,}, in float32 unless marked, "
-        "as ours / `torch.amax` / a sort-based torch sampler."
+        "as ours / `torch.amax` / a sort-based torch sampler"
+        + (" / FlashInfer." if _has_flashinfer() else ". FlashInfer is not installed.")
     )
     table.begin(caption, "settings", *(f"{rows} row{'s' * (rows > 1)}" for rows in ROWS))
     values = logits.zipf(max(ROWS), VOCAB_SIZE)
@@ -54,10 +56,17 @@ def _per_call(case: Case, device: str, rounds: int) -> list[float]:
         "ours": lambda i: sample(inputs[i], batch, positions[i], backend=device, out=out),
     }
     turns = {name: graph_turn(call, len(inputs), positions) for name, call in calls.items()}
+    if _has_flashinfer() and not case.settings[0].has_penalty:
+        peer = flashinfer_sampler(case.settings[0])
+        turns = {"flashinfer": queued_turn(lambda i: peer(inputs[i]), len(inputs))} | turns
     times = take_turns(turns, rounds)
 
     # Ours had the last turn. A graph that missed its kernel would look very fast.
     direct = sample(inputs[-1], batch, positions[-1], backend=device)
     if not out.token_ids.equal(direct.token_ids):
         sys.exit("the graph's draws differ from those of a direct call")
-    return [times["ours"], times["amax"], times["sort"]]
+    return [*reversed(times.values())]
+
+
+def _has_flashinfer() -> bool:
+    return importlib.util.find_spec("flashinfer") is not None

@@ -61,3 +61,18 @@ def sorting_sampler(params: SamplingParams, history: Tensor) -> Callable[[Tensor
         return ids.gather(1, race(kept.masked_fill(kept.cumsum(1) - kept >= params.top_p, 0)))
 
     return draw
+
+
+def flashinfer_sampler(params: SamplingParams) -> Callable[[Tensor], object]:
+    """From logits, with its own softmax. It has no penalties."""
+    from flashinfer import sampling
+
+    def draw(logits: Tensor) -> object:
+        if not params.top_k and params.top_p == 1 and params.temperature == 1:
+            return sampling.sampling_from_logits(logits)
+        probs = sampling.softmax(logits, params.temperature)
+        if params.top_k:
+            return sampling.top_k_top_p_sampling_from_probs(probs, params.top_k, params.top_p)
+        return sampling.top_p_sampling_from_probs(probs, params.top_p)
+
+    return draw

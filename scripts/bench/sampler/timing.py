@@ -57,3 +57,20 @@ def graph_turn(call: Callable[[int], object], calls: int, positions: Tensor) -> 
         return float(start.elapsed_time(end)) * 1e3 / calls
 
     return turn
+
+
+def queued_turn(call: Callable[[int], object], calls: int) -> Turn:
+    """For a peer that no graph can capture. The device sleeps while the host queues the calls."""
+    call(0)
+
+    def turn() -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(calls * 10**6)  # in cycles
+        start.record()
+        for index in range(calls):
+            call(index)
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / calls
+
+    return turn

@@ -23,7 +23,7 @@ class GraphRunner:
     """Once it is made, no batch compiles a kernel. A pass's logits last until the next pass."""
 
     def __init__(self, program: Program, cache: TritonKVCache, size: StepSize, context: int):
-        self._program, self._cache = program, cache
+        self.program, self._cache = program, cache
         most, device = buckets(size)[-1], program.device
         # All that a graph reads or leaves behind lies here, or in the weights and the cache.
         room = 4 + 6 * most + size.sequences * blocks_for(min(context, len(cache.keys[0])))
@@ -37,7 +37,7 @@ class GraphRunner:
     def __call__(self, batch: ForwardBatch, cache: KVCache) -> Tensor:
         assert cache is self._cache
         if (graph := self._graphs.get(padded(len(batch.token_ids)))) is None:
-            return self._program(batch, cache)
+            return self.program(batch, cache)
         self._packed[: len(batch.packed)].copy_(batch.packed)
         graph.replay()
         return self._logits[: len(batch.logit_indices)]
@@ -57,4 +57,4 @@ class GraphRunner:
             *((), self._packed, self._packed[:3], ids[:tokens], positions[:tokens], slots[:tokens]),
             *(starts[: tokens + 1], indices[:tokens], tables[:tokens], self._packed),
         )
-        self._program.run(batch, self._cache, self._logits[:tokens])
+        self.program.run(batch, self._cache, self._logits[:tokens])

@@ -43,7 +43,11 @@ def linear_tile(
 ) -> LinearTile:
     if dtype == torch.float32:
         return LinearTile(16 if tokens <= 32 else 32, 64, 16, 4, 3)
-    return LinearTile(min(128, padded(tokens, LEAST_TILE)), 64, 64, 4, 3)
+    if tokens <= 64:
+        return LinearTile(max(tokens, LEAST_TILE), 64, 128, 4, 4)
+    if tokens <= 256:
+        return LinearTile(128, 64, 64, 8 if is_gated else 4, 4)
+    return LinearTile(128, 128, 64, 8, 4)
 
 
 def attention_tile(group: int, width: int, dtype: torch.dtype, chip: Chip) -> AttentionTile:
