@@ -82,7 +82,10 @@ def main() -> None:
         import triton
 
         copied = bandwidth()
-        print(f"{torch.cuda.get_device_name()}, which copies {copied / 1e12:.2f} TB a second; ", end="")
+        print(
+            f"{torch.cuda.get_device_name()}, which copies {copied / 1e12:.2f} TB a second; ",
+            end="",
+        )
         print(f"torch {torch.__version__}; Triton {triton.__version__}; ", end="")
         print(f"Transformers {transformers.__version__}", end="")
         print("" if importlib.util.find_spec("vllm") else "; vLLM is not installed")

@@ -49,7 +49,9 @@ class Job:
         if call.job.ray:
             require_extra("ray", "ray", "--ray")
         is_elsewhere = call.job.ray or call.job.dry_run  # this machine need not hold the model
-        options = call.engine.changed({"device": "cpu", "sampler": "auto"} if is_elsewhere else {})
+        backend = "auto" if call.engine.model_backend == "cuda" else call.engine.model_backend
+        here = {"device": "cpu", "sampler": "auto", "model_backend": backend}
+        options = call.engine.changed(here if is_elsewhere else {})
         self._config = EngineConfig(options, sys.maxsize if is_elsewhere else None)
         self._config.check_call(call)
         self._settings = Settings(call, self._config, rows)

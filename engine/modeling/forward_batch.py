@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple, Self
 
 import torch
@@ -73,11 +74,9 @@ class ForwardBatch(NamedTuple):
         drafted: Tensor | None = None,
     ) -> Self:
         """`drafted` has the chunks' drafted ids, which have passed the gate on the device."""
-        parts, joined = _numbers(chunks, vocab_size), array("q")
-        for part in parts:
-            joined.extend(part)
-        packed = as_tensor(joined, torch.int64, device)  # one copy to a GPU
-        batch = cls(chunks, packed, *packed.split_with_sizes([len(part) for part in parts]))
+        parts, tables = _numbers(chunks, vocab_size)
+        packed = as_tensor(array("q", [*chain(*parts)]) + tables, torch.int64, device)  # one upload
+        batch = cls(chunks, packed, *packed.split_with_sizes([*map(len, parts), len(tables)]))
         if drafted is not None:
             ends = zip(chunks, parts[4][1:], strict=True)
             places = (at for chunk, end in ends for at in range(end - chunk.drafted, end))
@@ -85,7 +84,9 @@ class ForwardBatch(NamedTuple):
         return batch
 
 
-def _numbers(chunks: Sequence[SequenceChunk], vocab_size: int) -> list[Sequence[int]]:
+def _numbers(
+    chunks: Sequence[SequenceChunk], vocab_size: int
+) -> tuple[list[list[int]], "array[int]"]:
     """What a batch's tensors hold, in its order, with a 0 in place of each drafted id."""
     ids, positions, slots, starts, sampled, scored, offsets = (list[int]() for _ in range(7))
     tables = array("q")
@@ -108,4 +109,4 @@ def _numbers(chunks: Sequence[SequenceChunk], vocab_size: int) -> list[Sequence[
     if (illegal := first_illegal(ids, vocab_size)) is not None:
         raise RuntimeError(f"token id {illegal} got past the gate")
     counts = [len(ids), len(sampled) + len(scored), len(chunks)]
-    return [counts, ids, positions, slots, starts, sampled + scored, offsets, tables]
+    return [counts, ids, positions, slots, starts, sampled + scored, offsets], tables

@@ -126,4 +126,4 @@ def as_tensor(
 
 
 def as_longs(values: Iterable[int], device: torch.device) -> Tensor:
-    return as_tensor(array("q", values), torch.int64, device)
+    return as_tensor(array("q", list(values)), torch.int64, device)

@@ -41,7 +41,9 @@ def bytes_a_step(name: str) -> int:
 
 
 def check(name: str, load: LoadConfig) -> str | None:
-    return why_untrusted(graph_of(name), load, torch.bfloat16, SHAPES[name]["max_position_embeddings"])
+    return why_untrusted(
+        graph_of(name), load, torch.bfloat16, SHAPES[name]["max_position_embeddings"]
+    )
 
 
 def write(name: str, home: Path) -> Path:
@@ -60,7 +62,9 @@ def write(name: str, home: Path) -> Path:
         return (torch.randn(shape, dtype=torch.bfloat16, device="cuda") * spread).cpu()
 
     torch.manual_seed(graph.parameters)
-    files = {key: f"{key}.safetensors" for key in graph.weights if key not in (graph.tied or ())[1:]}
+    files = {
+        key: f"{key}.safetensors" for key in graph.weights if key not in (graph.tied or ())[1:]
+    }
     for key, file in files.items():
         tensor = values(key.split(".")[-2], graph.weights[key].shape)
         save_file({key: tensor}, folder / file, {"format": "pt"})

@@ -19,7 +19,12 @@ from engine import LLM
 from engine.system.memory import return_unused_memory
 
 OURS, EAGER, DRAFTED = "Tokenrace", "without graphs", "with a draft"
-KERNELS = {"linear": "linear", "attend": "attention", "merge": "attention", "sample_rows": "sampler"}
+KERNELS = {
+    "linear": "linear",
+    "attend": "attention",
+    "merge": "attention",
+    "sample_rows": "sampler",
+}
 
 
 @dataclass
@@ -49,13 +54,17 @@ class Race:
             self._time("vLLM", contenders.with_vllm(folder), self.rounds)
             return_unused_memory()
 
-        caption = f"\n{self.model}: generated tokens a second, with the prompts' time. The draft is "
+        caption = (
+            f"\n{self.model}: generated tokens a second, with the prompts' time. The draft is "
+        )
         caption += f"{draft.name}, and {accepted:.0%} of its tokens were accepted."
         table.begin(caption, "sequences", *self.speeds, "over Transformers")
         for at, count in enumerate(self.sequences):
             speeds = {name: each[at] for name, each in self.speeds.items()}
             table.line(str(count), *speeds.values(), speeds[OURS] / speeds["Transformers"])
-        caption = f"\n{self.model}: milliseconds in a decode step, and the weights' read speed as a "
+        caption = (
+            f"\n{self.model}: milliseconds in a decode step, and the weights' read speed as a "
+        )
         table.begin(caption + "share of the bandwidth.", "sequences", *steps[0], "bandwidth")
         for count, step in zip(self.sequences, steps, strict=True):
             share = checkpoints.bytes_a_step(self.model) / step["step"] * 1e3 / bandwidth
@@ -81,7 +90,9 @@ class Race:
         self.speeds[name], self.texts[name] = [], []
         for count in self.sequences:
             generate(self._prompts(count, -rounds - count), 3)
-            laps = [self._timed(generate, self._prompts(count, x), self.tokens) for x in range(rounds)]
+            laps = [
+                self._timed(generate, self._prompts(count, x), self.tokens) for x in range(rounds)
+            ]
             self.speeds[name].append(count * self.tokens / statistics.median(x for x, _ in laps))
             self.texts[name].append(laps[0][1])
 
@@ -98,7 +109,9 @@ class Race:
         seconds = Counter[str]()
         for tokens, sign in lengths.items():
             seconds.update({"step": sign * self._timed(generate, prompts, tokens)[0]})
-            seconds.update({x: sign * y for x, y in _kernel_seconds(generate, prompts, tokens).items()})
+            seconds.update(
+                {x: sign * y for x, y in _kernel_seconds(generate, prompts, tokens).items()}
+            )
         seconds["host"] = 2 * seconds["step"] - seconds.total()
         return {name: 1e3 * each / (self.tokens - 1) for name, each in seconds.items()}
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from engine.modeling.backends.cuda.kernels import launch
 from engine.modeling.backends.cuda.kernels.batch import unpack
 from engine.modeling.backends.cuda.kv_cache import TritonKVCache
 from engine.modeling.backends.cuda.program import Program
@@ -51,7 +52,7 @@ class GraphRunner:
                 self._run_padded(tokens)
 
     def _run_padded(self, tokens: int) -> None:
-        unpack[(tokens // UNPACK_TILE + 1,)](self._packed, *self._parts, UNPACK_TILE)
+        launch(unpack, (tokens // UNPACK_TILE + 1,), self._packed, *self._parts, UNPACK_TILE)
         ids, positions, slots, starts, indices, tables = self._parts
         batch = ForwardBatch(
             *((), self._packed, self._packed[:3], ids[:tokens], positions[:tokens], slots[:tokens]),

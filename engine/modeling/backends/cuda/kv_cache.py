@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.modeling.backends.cuda import tiles
-from engine.modeling.backends.cuda.kernels import attention
+from engine.modeling.backends.cuda.kernels import attention, launch
 from engine.modeling.backends.cuda.kernels.batch import list_tiles
 from engine.modeling.backends.cuda.tiles import LEAST_TILE, padded
 from engine.modeling.forward_batch import BLOCK_SIZE, ForwardBatch, SequenceChunk
@@ -64,7 +64,9 @@ class TritonKVCache(TorchKVCache):
         key_sizes = key_size, padded(key_size, LEAST_TILE)
         value_sizes = value_size, padded(value_size, LEAST_TILE)
         queries = keys.new_empty(qkv[0].shape)
-        attention.rotate_and_store[tokens, heads](
+        launch(
+            attention.rotate_and_store,
+            (tokens, heads),
             *(*qkv, angles, queries, keys, values, batch.slot_mapping),
             *(each.stride(0) for each in qkv),
             *(heads, group, padded(group), *key_sizes, *value_sizes),
@@ -81,7 +83,9 @@ class TritonKVCache(TorchKVCache):
                 keys.new_empty(tokens, heads * group, SPLITS, size, dtype=torch.float32)
                 for size in (value_size, 2)
             )
-        attention.attend[len(tile_lists[in_tile]) * heads, SPLITS if is_split else 1](
+        launch(
+            attention.attend,
+            (len(tile_lists[in_tile]) * heads, SPLITS if is_split else 1),
             *(queries, keys, values, result, split_values, split_sums),
             *(tile_lists[in_tile], batch.block_tables),
             *(float(params.scale), params.softcap, params.window),
@@ -89,9 +93,13 @@ class TritonKVCache(TorchKVCache):
             *(tile.queries, tile.keys, RUN_KEYS // tile.keys, SPLITS),
             num_warps=tile.warps,
             num_stages=tile.stages,
+            enable_fp_fusion=keys.dtype == torch.float32,
+            maxnreg=255,  # or the assembler may spill some to fit in one more program
         )
         if is_split:
-            attention.merge[tokens, heads * group](
+            launch(
+                attention.merge,
+                (tokens, heads * group),
                 *(split_values, split_sums, batch.positions, result),
                 *(*value_sizes, RUN_KEYS, SPLITS),
                 num_warps=1,
@@ -102,5 +110,5 @@ def _tile_list(batch: ForwardBatch, in_tile: int) -> Tensor:
     chunks = len(batch.block_table_starts)
     listed = batch.positions.new_zeros((len(batch.positions) - 1) // in_tile + chunks, 4)
     starts = batch.query_starts, batch.block_table_starts
-    list_tiles[(chunks,)](batch.positions, *starts, listed, in_tile, num_warps=1)
+    launch(list_tiles, (chunks,), batch.positions, *starts, listed, in_tile, num_warps=1)
     return listed

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.modeling import graph as g
 from engine.modeling.backends.cuda import tiles
-from engine.modeling.backends.cuda.kernels import rows
+from engine.modeling.backends.cuda.kernels import launch, rows
 from engine.modeling.backends.cuda.kernels.linear import linear
 from engine.modeling.backends.cuda.kv_cache import TritonKVCache
 from engine.modeling.backends.cuda.tiles import padded
@@ -88,13 +88,23 @@ class Program:
                 _gather(values[op.x], batch.logit_indices, None, y)
             case g.Angles():
                 size = len(op.frequencies)
-                rows.angles[(len(y),)](
-                    batch.positions, weight, y, float(op.scale), size, padded(size), num_warps=2
+                launch(
+                    rows.angles,
+                    (len(y),),
+                    batch.positions,
+                    weight,
+                    y,
+                    float(op.scale),
+                    size,
+                    padded(size),
+                    num_warps=2,
                 )
             case g.Norm():
                 x, parts = values[op.x], op.width // op.size
                 tile = padded(parts), padded(op.size)
-                rows.norm[(len(y),)](
+                launch(
+                    rows.norm,
+                    (len(y),),
                     *(x, weight, bias, y, x.stride(0), float(op.epsilon), parts, op.size, *tile),
                     num_warps=min(16, max(1, tile[0] * tile[1] // 512)),
                 )
@@ -111,19 +121,30 @@ class Program:
         tile = tiles.linear_tile(bucket, op.width, is_gated, self._dtype, self._chip)
         token_tiles = -(-len(y) // tile.tokens)
         neighbours = min(token_tiles, NEIGHBOURS)
-        linear[neighbours, -(-op.width // tile.outputs), -(-token_tiles // neighbours)](
+        launch(
+            linear,
+            (neighbours, -(-op.width // tile.outputs), -(-token_tiles // neighbours)),
             *(x, *self._tensors[op], residual, y, count, inputs, op.width, x.stride(0)),
             *(y.stride(0), op.activation, tile.tokens, tile.outputs, tile.inputs),
             inputs % tile.inputs != 0,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            enable_fp_fusion=self._dtype == torch.float32,
         )
 
 
 def _gather(table: Tensor, indices: Tensor, residual: Tensor | None, y: Tensor) -> None:
     count, width = y.shape
-    rows.gather[count, -(-width // GATHER_TILE)](
-        table, indices, residual, y, width, table.stride(0), GATHER_TILE
+    launch(
+        rows.gather,
+        (count, -(-width // GATHER_TILE)),
+        table,
+        indices,
+        residual,
+        y,
+        width,
+        table.stride(0),
+        GATHER_TILE,
     )
 
 

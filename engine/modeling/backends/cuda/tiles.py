@@ -9,13 +9,18 @@ LEAST_TILE = 16  # what the matrix instructions take
 
 
 class Chip(NamedTuple):
+    major: int  # of its compute capability
     processors: int
     shared_bytes: int  # that one program may take
 
     @classmethod
     def of(cls, device: torch.device) -> "Chip":
         properties: Any = torch.cuda.get_device_properties(device)
-        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+        return cls(
+            properties.major,
+            properties.multi_processor_count,
+            properties.shared_memory_per_block_optin,
+        )
 
 
 class LinearTile(NamedTuple):
@@ -42,18 +47,25 @@ def linear_tile(
     tokens: int, outputs: int, is_gated: bool, dtype: torch.dtype, chip: Chip
 ) -> LinearTile:
     if dtype == torch.float32:
-        return LinearTile(16 if tokens <= 32 else 32, 64, 16, 4, 3)
+        return LinearTile(16, 32, 64, 4, 2) if tokens <= 64 else LinearTile(64, 64, 32, 8, 2)
     if tokens <= 64:
-        return LinearTile(max(tokens, LEAST_TILE), 64, 128, 4, 4)
-    if tokens <= 256:
-        return LinearTile(128, 64, 64, 8 if is_gated else 4, 4)
-    return LinearTile(128, 128, 64, 8, 4)
+        tile = LinearTile(max(tokens, LEAST_TILE), 64, 128, 4, 3 if is_gated else 6)
+    elif tokens <= 256:
+        tile = LinearTile(128, 64, 64, 4, 3 if is_gated else 4)
+    else:
+        tile = LinearTile(
+            128, 64 if is_gated and chip.major != 9 else 128, 64, 8, 4 if is_gated else 3
+        )
+    stage_bytes = dtype.itemsize * tile.inputs * (tile.tokens + tile.outputs * (1 + is_gated))
+    return tile._replace(stages=min(tile.stages, chip.shared_bytes // stage_bytes))
 
 
 def attention_tile(group: int, width: int, dtype: torch.dtype, chip: Chip) -> AttentionTile:
     """`group` query heads share a key head, whose keys or values are `width` wide."""
-    if dtype == torch.float32:  # it has no matrix instructions, and so needs more registers
-        return AttentionTile(padded(group, LEAST_TILE), LEAST_TILE, 4 if width <= 64 else 8, 2)
-    if width > 128:
-        return AttentionTile(padded(group, LEAST_TILE), 32, 8, 2)
-    return AttentionTile(padded(group, 64), 64, 4, 3)
+    if dtype == torch.float32:
+        tile = AttentionTile(32, 32, 8, 2) if width <= 128 else AttentionTile(16, 16, 8, 2)
+    elif width > 128:
+        tile = AttentionTile(32, 32, 8, 3)
+    else:  # only Hopper's products leave their operands out of the registers
+        tile = AttentionTile(64 if width <= 64 or chip.major == 9 else 32, 64, 4, 3)
+    return tile._replace(queries=padded(group, tile.queries))

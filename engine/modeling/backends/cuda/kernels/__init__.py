@@ -1,5 +1,12 @@
 """The Triton kernels. Names in capitals are constants of one compiled kernel.
 
-Batch invariance is a fixed order of sums: no atomics and no autotuning. A product that feeds a sum
-is written as `fma`, so that two compilations of one formula cannot round it differently.
+Batch invariance is a fixed order of sums, so there are no atomics and no autotuning.
 """
+
+from typing import Any
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
+    """The compiler may fuse no product and sum unasked, or two compilations of one formula could
+    round it differently. Only float32's matrix products ask, and around those `fma` is spelled."""
+    kernel[grid](*arguments, **{"enable_fp_fusion": False, **options})

@@ -15,13 +15,15 @@ LEAST_SCORE = tl.constexpr(-1e30)  # finite, so that a softmax over no keys make
 def _load_rows(start, rows, is_wanted, SIZE: tl.constexpr, WIDTH: tl.constexpr):
     """Rows of SIZE numbers, as WIDTH. All else is 0, and is not read."""
     columns = tl.arange(0, WIDTH)[None, :]
-    return tl.load(start + rows[:, None] * SIZE + columns, is_wanted[:, None] & (columns < SIZE), 0)
+    start += rows[:, None].to(tl.int64) * SIZE
+    return tl.load(start + columns, is_wanted[:, None] & (columns < SIZE), 0)
 
 
 @triton.jit
 def _store_rows(start, rows, is_wanted, numbers, SIZE: tl.constexpr, WIDTH: tl.constexpr):
     columns = tl.arange(0, WIDTH)[None, :]
-    tl.store(start + rows[:, None] * SIZE + columns, numbers, is_wanted[:, None] & (columns < SIZE))
+    start += rows[:, None].to(tl.int64) * SIZE
+    tl.store(start + columns, numbers, is_wanted[:, None] & (columns < SIZE))
 
 
 @triton.jit
@@ -132,7 +134,7 @@ def attend(
     Scores are in units of log 2.
     """
     tile, head = tiles + 4 * (tl.program_id(0) // HEADS), tl.program_id(0) % HEADS
-    first, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
+    first, count = tl.load(tile).to(tl.int32), tl.load(tile + 1).to(tl.int32)
     start, table = tl.load(tile + 2).to(tl.int32), tables + tl.load(tile + 3)
     end = start + count
     first_split, last_split = tl.program_id(1), tl.minimum(tl.cdiv(end, RUN * KEYS), SPLITS)
@@ -152,7 +154,8 @@ def attend(
         for turn in range(skipped, _in_split(tl.cdiv(end, KEYS), split, RUN, SPLITS)):
             seen = ((turn // RUN * SPLITS + split) * RUN + turn % RUN) * KEYS + tl.arange(0, KEYS)
             is_key = seen < end
-            slot = tl.load(table + seen // BLOCK_SIZE, is_key, 0) * BLOCK_SIZE + seen % BLOCK_SIZE
+            block = tl.load(table + seen // BLOCK_SIZE, is_key, 0).to(tl.int32)
+            slot = block * BLOCK_SIZE + seen % BLOCK_SIZE
             key = _load_rows(keys, slot * HEADS + head, is_key, KEY_SIZE, KEY_WIDTH)
             value = _load_rows(values, slot * HEADS + head, is_key, VALUE_SIZE, VALUE_WIDTH)
 
