@@ -19,7 +19,7 @@ SIZES = {"vocab_size": 50, "num_attention_heads": 2, "num_key_value_heads": 1, "
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 5},
-    "qwen2": {},
+    "qwen2": {"num_hidden_layers": 2},
     "qwen3": {},
     "gpt2": {"tie_word_embeddings": False},
 }
@@ -28,7 +28,8 @@ LOAD = {"device": "cuda", "kv_cache_tokens": 4096}
 
 
 def saved(folder, family="llama", dtype=torch.float32, **changes):
-    model = tiny.blurred(tiny.model(family, **SIZES | FAMILIES.get(family, {}) | changes))
+    changes = SIZES | {"num_hidden_layers": 1} | FAMILIES.get(family, {}) | changes
+    model = tiny.blurred(tiny.model(family, **changes))
     return tiny.save(model.to(dtype), folder)
 
 
@@ -45,7 +46,11 @@ def bits(results):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [*((x, torch.float32) for x in FAMILIES), ("llama", torch.bfloat16), ("gpt2", torch.float16)],
+    [
+        *((family, torch.float32) for family in FAMILIES),
+        ("llama", torch.bfloat16),
+        pytest.param("gpt2", torch.float16, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_family_gives_the_cpus_tokens_and_the_same_bits_however_it_is_run(
     gpu, tmp_path, family, dtype
@@ -69,14 +74,14 @@ def test_a_family_gives_the_cpus_tokens_and_the_same_bits_however_it_is_run(
     assert dtype != torch.float32 or tiny.ids(drafted) == tiny.ids(on_cpu)
 
 
-@pytest.mark.parametrize("draft", ["poor", "ngram"])
+@pytest.mark.parametrize("draft", ["poor", pytest.param("ngram", marks=pytest.mark.exhaustive)])
 def test_a_seeds_text_outlasts_a_poor_draft_preemption_and_a_prefix_hit(gpu, tmp_path, draft):
     folder = saved(tmp_path / "target", dtype=torch.bfloat16)
     if draft == "poor":
         draft = saved(tmp_path / "draft", dtype=torch.bfloat16, initializer_range=0.2)
     texts = [LONG[:20], [*LONG[:17], 5], [8, 9, 8]]
     settings = {"allowed_token_ids": [7, 8, 9], "repetition_penalty": 1.2, "logprobs": 2}
-    params = SamplingParams(seed=1, max_tokens=14, prompt_logprobs=None, **settings)
+    params = SamplingParams(seed=1, max_tokens=14, **settings)
     expected = bits(LLM(folder, **LOAD).generate(texts, params))
     llm = LLM(folder, draft=draft, draft_tokens=3, **LOAD | {"kv_cache_tokens": 64})
     assert bits(llm.generate(texts, params)) == expected

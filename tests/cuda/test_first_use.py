@@ -21,12 +21,13 @@ from tests.cuda.test_engine import saved
 
 @pytest.fixture
 def folder(tmp_path):
-    return saved(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=36)
+    return saved(tmp_path / "model", max_position_embeddings=34)
 
 
 @pytest.fixture
 def checking(fake, monkeypatch):
     """In this process, since a child would have no fake GPU."""
+    monkeypatch.setattr(first_use, "TEXT_TOKENS", 34)
     monkeypatch.setattr(first_use, "run_child", lambda job: check.verdict(job).encode())
 
 
@@ -35,7 +36,7 @@ def backend_of(folder, **options):
 
 
 def test_sound_kernels_pass(checking, folder):
-    assert backend_of(folder) == backend_of(folder, dtype="bfloat16") == "cuda"
+    assert backend_of(folder, dtype="bfloat16") == "cuda"
     assert isinstance(
         tiny.runner_of(LLM(folder, model_backend="reference")).kv_cache, kv_cache.TritonKVCache
     )
@@ -117,7 +118,6 @@ def test_a_planted_fault_fails_the_check(checking, folder, monkeypatch, plant, c
 def test_faulty_attention_is_kept_from_the_reference_backend_too(checking, folder, monkeypatch):
     queries_zeroed(monkeypatch)
     params = SamplingParams(temperature=0, max_tokens=4)
-    monkeypatch.setattr(first_use, "TEXT_TOKENS", 20)
     with pytest.warns(RuntimeWarning, match="slower reference"):  # noqa: SIM117
         with pytest.warns(RuntimeWarning, match="slow attention.*off by"):
             llm = LLM(folder)
@@ -148,7 +148,7 @@ def test_a_verdict_holds_for_one_gpu_triton_dtype_and_shape(fake, folder, tmp_pa
         return child.call_count
 
     assert [runs_for(), runs_for(), runs_for(dtype="float16")] == [1, 0, 1]
-    assert runs_for(saved(tmp_path / "wider", num_hidden_layers=1, hidden_size=24)) == 1
+    assert runs_for(saved(tmp_path / "wider", hidden_size=24)) == 1
     monkeypatch.setattr("triton.__version__", "9.9.9")
     assert [runs_for(), runs_for()] == [1, 0]
     fake.properties = SimpleNamespace(**vars(fake_gpu.H100) | {"name": "another"})

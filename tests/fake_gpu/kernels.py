@@ -62,7 +62,8 @@ def _run(kernel, grid, arguments):
     program = FunctionType(kernel.fn.__code__, _scope(sys.modules[kernel.fn.__module__]))
     GRID.size = (*grid, 1, 1)[:3]
     with np.errstate(all="ignore"):
-        for GRID.place in itertools.product(*map(range, GRID.size)):
+        for place in itertools.product(*map(range, GRID.size)):
+            GRID.place = place
             program(*values)
 
 

@@ -59,7 +59,7 @@ def write(name: str, home: Path) -> Path:
         if len(shape) == 1:
             return torch.ones(shape, dtype=torch.bfloat16)
         spread = shape[1] ** -0.5 * (LOGIT_SPREAD if kind in ("embed_tokens", "lm_head") else 1)
-        return (torch.randn(shape, dtype=torch.bfloat16, device="cuda") * spread).cpu()
+        return torch.randn(shape, dtype=torch.bfloat16, device="cuda").mul_(spread).cpu()
 
     torch.manual_seed(graph.parameters)
     files = {

@@ -55,17 +55,18 @@ class Race:
             return_unused_memory()
 
         caption = (
-            f"\n{self.model}: generated tokens a second, with the prompts' time. The draft is "
+            f"\n{self.model}: generated tokens a second, with the prompts' time. "
+            f"The draft is {draft.name}, and {accepted:.0%} of its tokens were accepted."
         )
-        caption += f"{draft.name}, and {accepted:.0%} of its tokens were accepted."
         table.begin(caption, "sequences", *self.speeds, "over Transformers")
         for at, count in enumerate(self.sequences):
             speeds = {name: each[at] for name, each in self.speeds.items()}
             table.line(str(count), *speeds.values(), speeds[OURS] / speeds["Transformers"])
         caption = (
-            f"\n{self.model}: milliseconds in a decode step, and the weights' read speed as a "
+            f"\n{self.model}: milliseconds in a decode step, and the weights' bytes over that time "
+            "as a share of the copy's speed."
         )
-        table.begin(caption + "share of the bandwidth.", "sequences", *steps[0], "bandwidth")
+        table.begin(caption, "sequences", *steps[0], "bandwidth")
         for count, step in zip(self.sequences, steps, strict=True):
             share = checkpoints.bytes_a_step(self.model) / step["step"] * 1e3 / bandwidth
             table.line(str(count), *step.values(), f"{share:.0%}")
@@ -122,6 +123,6 @@ def _kernel_seconds(generate: Generate, prompts: Prompts, tokens: int) -> dict[s
         generate(prompts, tokens)
     # The raw events, since the profiler's own tables take seconds to build.
     for event in profile.profiler.kineto_results.events():
-        if event.device_type() == torch.autograd.DeviceType.CUDA:
+        if event.device_type().name == "CUDA":
             seconds[KERNELS.get(event.name(), "other kernels")] += event.duration_ns() / 1e9
     return seconds

@@ -49,7 +49,7 @@ def linear_tile(
     if dtype == torch.float32:
         return LinearTile(16, 32, 64, 4, 2) if tokens <= 64 else LinearTile(64, 64, 32, 8, 2)
     if tokens <= 64:
-        tile = LinearTile(max(tokens, LEAST_TILE), 64, 128, 4, 3 if is_gated else 6)
+        tile = LinearTile(16 if tokens <= 16 else 64, 64, 128, 4, 3 if is_gated else 6)
     elif tokens <= 256:
         tile = LinearTile(128, 64, 64, 4, 3 if is_gated else 4)
     else:
