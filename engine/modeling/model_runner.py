@@ -36,18 +36,13 @@ class ModelRunner:
         return self.model(batch, self.kv_cache)[:, : self.vocab_size]
 
     def sample(
-        self,
-        chunks: Sequence[SequenceChunk],
-        rows: SamplingBatch,
-        bitmask: Tensor | None,
-        readback: Readback,
-        drafted: Tensor | None,
-    ) -> tuple[Tensor, SampledTokens]:
-        """The logits, and a token for each of their first `rows`. It never waits for a device."""
-        logits, width = self.forward(chunks, drafted), self.gate.vocab_size
+        self, logits: Tensor, rows: SamplingBatch, bitmask: Tensor | None, readback: Readback
+    ) -> SampledTokens:
+        """A token for each of the first `rows` of its logits. It never waits for a device."""
         # A draft's rows get the target's width, so that the settings and the drafted ids fit.
+        width = self.gate.vocab_size
         fitted = logits[: len(rows), :width]
         if (missing := width - self.vocab_size) > 0:
             fitted = torch.nn.functional.pad(fitted, (0, missing), value=-torch.inf)
         in_both = min(self.vocab_size, width)
-        return logits, SampledTokens(self.gate, fitted, rows, bitmask, in_both, readback)
+        return SampledTokens(self.gate, fitted, rows, bitmask, in_both, readback)

@@ -29,16 +29,21 @@ class DecodeStep:
 
     def run(self, batch: list[ScheduledSequence]) -> list[Verified]:
         readback, sampling = Readback(), [each for each in batch if each.samples]
+        sequences = [each.sequence for each in sampling]
         lookahead = max([each.lookahead for each in batch])
-        self.running.update([each.sequence for each in sampling], lookahead)
+        proposer = self.proposer if lookahead else None
         proposal = Proposal([0] * len(sampling), self.target.device)
-        if self.proposer and lookahead:
-            proposal = self.proposer.propose(sampling, self.running, readback)
+        if proposer:
+            self.running.update(sequences, lookahead)
+            proposal = proposer.propose(sampling, self.running, readback)
         proposal, bitmask = within_grammars(sampling, proposal, self.target.vocab_size)
 
         chunks = _chunks(batch, proposal)
+        logits = self.target.forward(chunks, proposal.unread())
+        if not proposer:  # only now, so that a GPU works meanwhile
+            self.running.update(sequences, 0)
         rows = rows_to_verify(self.running, proposal, self.candidate_window)
-        logits, sampled = self.target.sample(chunks, rows, bitmask, readback, proposal.unread())
+        sampled = self.target.sample(logits, rows, bitmask, readback)
         logprobs = self._queue_logprobs(batch, chunks, logits, sampled, readback)
 
         # All is queued by now, so the first thing read is the step's one wait for the device.
@@ -46,8 +51,8 @@ class DecodeStep:
         for scheduled, chunk in zip(batch, chunks, strict=True):
             if chunk.sampled:
                 verified = verify(sampled, row, proposal.read(place) if chunk.sampled > 1 else [])
-                if self.proposer and lookahead:
-                    self.proposer.roll_back(scheduled, verified.accepted)
+                if proposer:
+                    proposer.roll_back(scheduled, verified.accepted)
                 place += 1
             else:
                 verified = Verified([])

@@ -52,9 +52,10 @@ class DraftModel(Proposer):
             if not places:
                 break
             chunks = [self._next_chunk(batch[place], count) for place in places]
-            rows = running.rows([(place, count) for place in places])
             last = proposal.at((place, count - 1) for place in places) if count else None
-            logits, sampled = self._runner.sample(chunks, rows, bitmask, readback, last)
+            logits = self._runner.forward(chunks, last)
+            rows = running.rows([(place, count) for place in places])
+            sampled = self._runner.sample(logits, rows, bitmask, readback)
             running.write_drafted(rows, sampled.safe_ids)
             proposal.extend(places, sampled)
             if self._early_stop and self._early_stop.ends_draft(logits, sampled.safe_ids, bitmask):
