@@ -136,6 +136,7 @@ def tasks(tmp_path, monkeypatch):
     return write_tasks(words, tmp_path, documents=3, words=4)
 
 
+@pytest.mark.exhaustive
 def test_tasks_in_the_chat_template_get_hfs_metrics(target, tasks):
     ours, theirs = TokenraceLM(pretrained=target), get_model("hf")(target, device="cpu")
     for task in tasks.values():
@@ -170,7 +171,7 @@ def test_a_continuation_that_merges_into_its_context_gets_a_real_score():
         ask(ours, "loglikelihood", ("The sky", ""))
 
 
-@pytest.mark.parametrize("adds", [None, True, False])
+@pytest.mark.parametrize("adds", [None, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (True, False))])
 def test_add_bos_token_means_what_it_does_for_hf(adds):
     arguments = {"pretrained": tiny.DISTILGPT2, "add_bos_token": adds, "device": "cpu"}
     expected = get_model("hf")(**arguments).tok_encode("Hi")
