@@ -89,8 +89,11 @@ def main() -> None:
         print(f"torch {torch.__version__}; Triton {triton.__version__}; ", end="")
         print(f"Transformers {transformers.__version__}", end="")
         print("" if importlib.util.find_spec("vllm") else "; vLLM is not installed")
-        for model in args.models:
-            Race(model, home, args.sequences, args.tokens, args.rounds).run(copied)
+        races = [Race(x, home, args.sequences, args.tokens, args.rounds) for x in args.models]
+        for race in races:
+            race.speeds()
+        for race in races:
+            race.steps(copied)
 
 
 if __name__ == "__main__":

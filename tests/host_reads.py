@@ -20,7 +20,9 @@ class _Watch(TorchFunctionMode):
         if (name in READS or indexes_by_mask) and not any(x is arguments[0] for x in self._copies):
             self.reads.append(name)
         if name == "cpu" or (name == "to" and arguments[1:2] == ("cpu",)):
-            self._copies = [*self._copies[-99:], result := result.clone()]
+            # On a CPU it is the same tensor. A GPU's copy may not have arrived, so leave that.
+            result = result.clone() if result is arguments[0] else result
+            self._copies = [*self._copies[-99:], result]
         return result
 
 

@@ -87,6 +87,10 @@ class EngineOptions(Options):
         5, integer(1), "how many of the model's likeliest tokens the lossy candidates accepts"
     )
 
+    def _check_together(self) -> None:
+        if self.model_backend == "cuda" and self.cpu_only_option:
+            raise InputError(f"model_backend is cuda, but {self.cpu_only_option} needs the CPU")
+
     def require_model(self) -> None:
         if self.model is None:
             raise InputError("no model is set; give --model, or a --config such as gpt2")
@@ -100,9 +104,7 @@ class EngineOptions(Options):
             return "draft_quantize int8"
         if self.draft == "self" and self.draft_quantize == "auto":
             return "draft self"
-        if self.model_backend == "cpu":
-            return "model_backend cpu"
-        return "sampler cpu" if self.sampler == "cpu" else None
+        return "model_backend cpu" if self.model_backend == "cpu" else None
 
     def device_given(self, gpus: int) -> str:
         """What `device` means where there are this many GPUs."""

@@ -47,7 +47,16 @@ class Engine:
         running, vocabulary = RunningBatch(config.device), self.requests.vocabulary
         step = DecodeStep(runner, proposer, running, vocabulary, config.candidate_window)
         is_serial = not any(each.backend.multiplies_in_torch for each in config.checkpoints)
-        self.loop = StepLoop(step, block_manager, config.step_size, most, auto, stats, is_serial)
+        self.loop = StepLoop(
+            step,
+            block_manager,
+            config.step_size,
+            most,
+            config.most_verified,
+            auto,
+            stats,
+            is_serial,
+        )
 
     def results(
         self, requests: Iterable[Request], window: float = math.inf, are_kept: bool = False

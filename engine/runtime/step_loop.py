@@ -21,6 +21,7 @@ class StepLoop:
     block_manager: BlockManager
     size: StepSize
     draft_tokens: int  # the most that a sequence drafts in a step
+    most_verified: int | None  # rows of logits in a step that drafts
     draft_length: AutoDraftLength | None
     stats: Stats
     is_torch_serial: bool  # true where our kernels do the heavy work
@@ -29,6 +30,10 @@ class StepLoop:
         """Yields after each step, with those that it finished. Abandoning it leaves no trace."""
         with closing(Scheduler(self.block_manager, self.size, sequences, self.stats)) as scheduler:
             while batch := scheduler.schedule(self.draft_tokens):
+                if self.draft_tokens and self.most_verified:
+                    share = max(0, self.most_verified // len(batch) - 1)
+                    for each in batch:
+                        each.lookahead = min(each.lookahead, share)
                 if self.draft_length:
                     self.draft_length.trim(batch)
                 with torch_threads(self.is_torch_serial):

@@ -51,7 +51,7 @@ def require(device: torch.device, vocab_size: int) -> None:
 def kernel_on(device: torch.device) -> "Kernel":
     from engine.system.nvrtc import Kernel  # a CPU build of torch has no CUDA bindings
 
-    root = installed("kernel", "cuda sampler").parents[2]
+    root = installed(SOURCE, "cuda sampler").parents[2]
     return Kernel(device, root, SOURCE, "sample_rows", OPTIONS)
 
 

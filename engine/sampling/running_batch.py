@@ -1,6 +1,7 @@
 """The sampler's view of the running sequences. Histories stay on the device from step to step."""
 
 from array import array
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -33,9 +34,9 @@ class RunningBatch:
     def keeps_history(self) -> bool:
         return self._batch.keeps_history
 
-    def update(self, sequences: list[Running], lookahead: int) -> None:
+    def update(self, sequences: Sequence[Running], lookahead: int) -> None:
         """Sends only the tokens that the device lacks, and leaves room for `lookahead` drafted."""
-        if sequences != list(self._rows):
+        if list(sequences) != list(self._rows):
             self._regroup(sequences)
         self._generated = [len(each.token_ids) - len(each.prompt_ids) for each in sequences]
         if not self._batch.keeps_history:
@@ -68,7 +69,7 @@ class RunningBatch:
             ends = rows.prompt_lengths[rows.sequences] + rows.output_lengths
             rows.history[rows.sequences, ends] = token_ids.int()
 
-    def _regroup(self, sequences: list[Running]) -> None:
+    def _regroup(self, sequences: Sequence[Running]) -> None:
         rows = {each: self._rows.get(each) or PackedRow(each.params) for each in sequences}
         params, packed = [each.params for each in sequences], [*rows.values()]
         batch = SamplingBatch(params, device=self._device, _history_room=0, _packed=packed)

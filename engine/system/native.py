@@ -37,18 +37,18 @@ def supported_instruction_sets() -> tuple[str, ...]:
     return INSTRUCTION_SETS[: _load("portable").functions.tokenrace_instruction_sets()]
 
 
-def installed(stem: str, name: str) -> Path:
+def installed(pattern: str, name: str) -> Path:
     """A file that the build put in the package. `name` is what an error calls it."""
     # A clone's engine/ hides the installed package, so the file is not beside this one.
     for distribution in importlib.metadata.distributions(name="tokenrace"):
         for file in distribution.files or ():
-            if file.stem == stem:
+            if file.match(pattern):
                 return Path(str(file.locate()))
     raise UnavailableError(f"the {name} is not built; `pip install .` builds it")
 
 
 def _load(instruction_set: str) -> Library:
-    path = installed(f"libtokenrace_cpu_{instruction_set}", "cpu library")
+    path = installed(f"libtokenrace_cpu_{instruction_set}.*", "cpu library")
     try:
         return Library(str(path), instruction_set)
     except OSError as error:

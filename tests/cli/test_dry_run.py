@@ -10,7 +10,18 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_counts_by_hand(capfd, tar
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     done = run(
         capfd,
-        *["--model", model, "--device", "cuda", "--max-model-len", 50, "--max-tokens", 10],
+        *[
+            "--model",
+            model,
+            "--model-backend",
+            "cuda",
+            "--device",
+            "cuda",
+            "--max-model-len",
+            50,
+            "--max-tokens",
+            10,
+        ],
         *["--input", tmp_path / "in.jsonl", "--output", tmp_path / "out", "--dry-run"],
         *["--chat", "--template", "Q: {q}", "--row-settings"],
     )

@@ -135,7 +135,10 @@ def test_a_model_that_the_hub_does_not_provide_gets_one_line_and_status_2():
     assert re.fullmatch("error: cannot load model nobody/nothing: .*\n", done.stderr)
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, 143, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, 143, marks=pytest.mark.exhaustive)],
+)
 def test_a_signal_ends_the_command_with_its_status_and_no_traceback(target, number, status):
     flags = ["--model", target, "--prompt", "a", "--ignore-eos", "--n", "1000"]
     with subprocess.Popen(

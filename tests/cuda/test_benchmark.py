@@ -18,7 +18,9 @@ def script(fake, monkeypatch):
     shapes = {"1B": TINY, "150M": TINY | {"tie_word_embeddings": True}}
     monkeypatch.setattr(script.checkpoints, "SHAPES", shapes)
     monkeypatch.setattr(script, "COPIED_BYTES", 100)
-    monkeypatch.setattr(race, "_kernel_seconds", lambda *call: {"linear": 1e-3 * call[2]})
+    monkeypatch.setattr(
+        race, "_kernel_seconds", lambda *call: dict.fromkeys(call[3], 1e-3 * call[2])
+    )
     monkeypatch.setattr(torch.cuda, "synchronize", fake.wait)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: fake.properties.name)
     options = "--models 1B --sequences 1 2 --tokens 2 --rounds 1"

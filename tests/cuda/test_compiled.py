@@ -83,10 +83,7 @@ def test_every_kernel_compiles_at_load_and_fits_the_chip(compiled, monkeypatch, 
         logprob_table(forward(batch, cache), batch.positions, batch.token_ids, sampled)
     assert len(compiled) == at_load
 
-    spills = [
-        (x.name, re.search(r"(\d+) bytes spill stores", log)[1]) for x, log in compiled.items()
-    ]
-    assert [each for each in spills if each[1] != "0"] == []
+    assert not [log for log in compiled.values() if " 0 bytes spill stores" not in log]
     assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_KIB[chip] * 1024
     for name in ("linear", "attend"):  # another family of instructions might round in another way
         texts = [kernel.asm["ptx"] for kernel in compiled if kernel.name == name]

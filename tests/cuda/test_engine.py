@@ -167,6 +167,17 @@ def test_draft_and_verify_passes_are_replays_whose_calls_do_not_grow_with_the_ro
     assert [few[name] for name in ("replay", "sampler", "wait", "linear")] == [4, 4, 1, 0]
 
 
+@pytest.mark.parametrize(("verify", "rows"), [("exact", 240), ("candidates", 480)])
+def test_a_large_batch_drafts_only_what_a_graph_holds_unless_its_text_would_change(
+    hollow, tmp_path, verify, rows
+):
+    llm = LLM(saved(tmp_path), draft="ngram", draft_tokens=7, verify=verify, **LOAD)
+    passes = []
+    tiny.after_each_pass(llm, lambda batch: passes.append(len(batch.logit_indices)))
+    llm.generate([[5, 5]] * 60, SamplingParams(max_tokens=8, allowed_token_ids=[5]))
+    assert max(passes) == rows
+
+
 @pytest.mark.gpu
 def test_torch_itself_sees_one_wait_a_step(tmp_path):
     llm = LLM(folder := saved(tmp_path), draft=folder, draft_tokens=3, **LOAD)

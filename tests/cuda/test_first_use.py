@@ -85,6 +85,10 @@ def padding_in_slot_0(patch):
     rewritten(patch, graphs, "unpack", "at < tokens, -1)", "at < tokens, 0)")
 
 
+def graph_stores_nothing(patch):
+    rewritten(patch, graphs, "unpack", "at < tokens, -1)", "at < 0, -1)")
+
+
 def graph_reads_an_old_buffer(patch):
     def moved(_, runner, sizes):
         runner.kept, runner._packed = runner._packed, runner._packed.clone()
@@ -103,6 +107,7 @@ def logprobs_shifted(patch):
         (tile_follows_the_batch, "a replay of .* differs"),
         (padding_unmasked, "an illegal memory access"),
         (padding_in_slot_0, "a replay of .* differs"),
+        (graph_stores_nothing, "a replay of 1 tokens differs"),
         (graph_reads_an_old_buffer, "a replay of 1 tokens differs"),
         (logprobs_shifted, "the logprobs differ"),
     ],

@@ -40,7 +40,6 @@ def llama_like():
 @pytest.mark.parametrize("body", [gpt2_like, llama_like])
 def test_every_operation_gives_the_references_result(gpu, body, dtype):
     graph = g.Graph([g.Linear(g.Select(body()), {"head": 37})])
-    torch.manual_seed(0)
     weights = random_weights(graph, dtype, CPU)
     plain = TorchKVCache(graph.kv_shapes, 3, torch.float32, CPU)
     reference = Interpreter(graph, weights, torch.float32, CPU)

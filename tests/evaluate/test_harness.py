@@ -171,7 +171,9 @@ def test_a_continuation_that_merges_into_its_context_gets_a_real_score():
         ask(ours, "loglikelihood", ("The sky", ""))
 
 
-@pytest.mark.parametrize("adds", [None, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (True, False))])
+@pytest.mark.parametrize(
+    "adds", [None, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (True, False))]
+)
 def test_add_bos_token_means_what_it_does_for_hf(adds):
     arguments = {"pretrained": tiny.DISTILGPT2, "add_bos_token": adds, "device": "cpu"}
     expected = get_model("hf")(**arguments).tok_encode("Hi")

@@ -54,7 +54,9 @@ def test_gpt2_gives_transformers_greedy_tokens_and_logprobs(gpt2):
     assert_matches(gpt2, model, ["Once upon a time", "The three primary colours are"], 20)
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "backend", ["cpu", pytest.param("reference", marks=pytest.mark.exhaustive)]
+)
 def test_smollm2_gives_transformers_greedy_tokens_and_logprobs(backend):
     try:
         model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)

@@ -190,7 +190,6 @@ def test_a_file_as_the_model_is_named_and_the_hub_is_not_asked(folder, monkeypat
         {"quantize": "int8"},
         {"draft": "self"},
         {"draft": "self", "draft_quantize": "int8"},
-        {"sampler": "cpu"},
         {"model_backend": "cpu"},
     ],
     ids=str,

@@ -114,6 +114,11 @@ def test_a_damaged_folder_is_refused(folder, damage, reason):
         ({"kv_cache_tokens": 10**13}, "too little memory for kv_cache_tokens"),
         ({"max_model_len": 1025}, "takes 1024"),
         ({"draft": "/no/such/folder"}, "draft /no/such/folder: it is neither a folder"),
+        (
+            {"device": "cpu", "model_backend": "cuda"},
+            "model_backend is cuda, but the device is cpu",
+        ),
+        ({"model_backend": "cuda", "draft": "self"}, "cuda, but draft self needs the CPU"),
         ({"device": "cuda:99"}, "device is cuda:99"),
         ({"device": "cpu", "sampler": "cuda"}, "cuda sampler cannot read logits on cpu"),
     ],

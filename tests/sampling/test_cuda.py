@@ -45,7 +45,7 @@ def unchecked():
 
 def compiled(chip):
     nvrtc = pytest.importorskip("engine.system.nvrtc")
-    root = native.installed("kernel", "cuda sampler").parents[2]
+    root = native.installed(cuda.SOURCE, "cuda sampler").parents[2]
     return nvrtc.compile_for(chip, root, cuda.SOURCE, [*cuda.OPTIONS, "--ptxas-options=-v"])
 
 

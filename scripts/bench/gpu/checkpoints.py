@@ -46,11 +46,11 @@ def check(name: str, load: LoadConfig) -> str | None:
     )
 
 
-def write(name: str, home: Path) -> Path:
+def write(name: str, home: Path) -> None:
     """A file for each tensor, unless they are there already. All layers have the same values."""
     folder, graph = home / name, graph_of(name)
     if (index := folder / "model.safetensors.index.json").exists():
-        return folder
+        return
     config = LlamaConfig(**SHAPES[name], dtype="bfloat16", architectures=["LlamaForCausalLM"])
     config.save_pretrained(folder)
 
@@ -69,4 +69,3 @@ def write(name: str, home: Path) -> Path:
         tensor = values(key.split(".")[-2], graph.weights[key].shape)
         save_file({key: tensor}, folder / file, {"format": "pt"})
     index.write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    return folder

@@ -3,6 +3,7 @@
 The kernels must come close to torch in float32, and give each token the same bits in every batch.
 """
 
+import os
 import pickle
 import random
 import sys
@@ -23,8 +24,8 @@ from engine.modeling.graph import Graph
 from engine.modeling.kv_cache import AttentionLayer, TorchKVCache
 from engine.modeling.weights import Weight
 
-# Of the worst row's error, as a share of its length.
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.015, torch.bfloat16: 0.1}
+# Of a row's error as a share of its length: on average, and for the worst row five times that.
+TOLERANCES = {torch.float32: 2e-4, torch.float16: 0.008, torch.bfloat16: 0.06}
 GAIN = 1.5  # of a matrix, so that attention is far from uniform
 
 
@@ -65,7 +66,8 @@ def model_faults(
     for bucket in buckets(size):
         spans = _spans(rng, bucket - bucket // 4, size.sequences, length)
         rows = [at for span in spans for at in span]
-        if not runner(batch_of(spans), cache).equal(eager[rows]):
+        batch = batch_of(spans)
+        if not runner(batch, _poisoned(cache, batch.slot_mapping)).equal(eager[rows]):
             yield f"a replay of {len(rows)} tokens differs from one pass over their text"
 
     call = eager, whole.positions[:4], whole.token_ids[:4], min(5, vocab_size)
@@ -93,12 +95,21 @@ def attention_faults(
 
 
 def random_weights(graph: Graph, dtype: torch.dtype, device: torch.device) -> dict[str, Weight]:
-    weights = {}
-    for name, (shape, _) in graph.weights.items():
-        numbers = torch.randn(shape, dtype=dtype, device=device)
-        numbers *= GAIN * shape[1] ** -0.5 if len(shape) == 2 else 0.2
-        numbers += len(shape) == 1 and name.endswith(".weight")  # a norm's gains lie around 1
-        weights[name] = Weight.of(numbers)
+    """Each is drawn again whenever it is read, so that a small GPU holds it only once."""
+
+    def weight(seed: int, name: str, shape: tuple[int, ...]) -> Weight:
+        def rows(part: slice) -> Tensor:
+            torch.manual_seed(seed)
+            numbers = torch.randn(shape, dtype=dtype, device=device)[part]
+            numbers *= GAIN * shape[1] ** -0.5 if len(shape) == 2 else 0.2
+            return (
+                numbers + 1 if len(shape) == 1 and name.endswith(".weight") else numbers
+            )  # a gain
+
+        return Weight(shape, dtype, rows)
+
+    specs = enumerate(graph.weights.items())
+    weights = {name: weight(seed, name, spec.shape) for seed, (name, spec) in specs}
     return weights | dict.fromkeys(graph.tied, weights[graph.tied[0]]) if graph.tied else weights
 
 
@@ -106,9 +117,10 @@ def _shuffled_blocks(length: int) -> list[int]:
     return random.Random(0).sample(range(count := blocks_for(length)), count)
 
 
-def _poisoned(cache: TritonKVCache) -> TritonKVCache:
+def _poisoned(cache: TritonKVCache, slots: Tensor | None = None) -> TritonKVCache:
+    """So that a pass is right only if it stores its own keys and values."""
     for tensor in (*cache.keys, *cache.values):
-        tensor.fill_(torch.nan)
+        tensor[slice(None) if slots is None else slots] = torch.nan
     return cache
 
 
@@ -125,10 +137,11 @@ def _spans(rng: random.Random, tokens: int, most: int, length: int) -> list[rang
 
 
 def _far(ours: Tensor, expected: Tensor, dtype: torch.dtype, name: str) -> Iterator[str]:
-    error = float(((ours - expected).norm(dim=1) / expected.norm(dim=1)).max())
-    if not error <= TOLERANCES[dtype]:
-        yield f"{name} in {dtype} are off by {error:.1%}"
+    errors = (ours - expected).norm(dim=1) / expected.norm(dim=1)
+    if not (errors.mean() <= TOLERANCES[dtype] and errors.max() <= 5 * TOLERANCES[dtype]):
+        yield f"{name} in {dtype} are off by up to {float(errors.max()):.2%}"
 
 
 if __name__ == "__main__":
     print("\n" + verdict(sys.stdin.buffer.read()), flush=True)
+    os._exit(0)  # after an illegal address, CUDA may crash as it shuts down

@@ -57,7 +57,7 @@ def _fault(device: torch.device, job: tuple[object, ...], facts: object) -> str 
         import triton
     except ImportError:
         return "Triton is not installed"
-    sources = [each.read_bytes() for each in sorted(Path(__file__).parent.rglob("*.py"))]
+    sources = [each.read_bytes() for each in sorted(Path(__file__).parents[2].rglob("*.py"))]
     path = cache_file("check", gpu.name, triton.__version__, torch.__version__, sources, facts)
     if (verdict := read_cached(path)) is None:
         say(f"compiling and checking the kernels for {gpu.name}, once for this model's shape")
@@ -74,14 +74,16 @@ def _fault(device: torch.device, job: tuple[object, ...], facts: object) -> str 
 
 
 def run_child(job: bytes) -> bytes:
-    """What went wrong, or nothing. -P keeps the working folder's modules out."""
+    """What went wrong, or nothing. The child finds its modules where this process does."""
+    path = os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[4])])
+    # Some containers make torch's float32 products inexact, and those are the check's yardstick.
+    variables = {"PYTHONPATH": path, "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
     child = subprocess.run(
         [sys.executable, "-P", "-m", CHILD],
         input=job,
         capture_output=True,
         check=True,
         timeout=PATIENCE_SECONDS,
-        env=os.environ
-        | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[4]), *sys.path])},
+        env=os.environ | variables,
     )
     return child.stdout.splitlines()[-1]

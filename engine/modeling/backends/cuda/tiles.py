@@ -52,7 +52,7 @@ def linear_tile(
     tokens: int, outputs: int, is_gated: bool, dtype: torch.dtype, chip: Chip
 ) -> LinearTile:
     if dtype == torch.float32:
-        return LinearTile(16, 32, 64, 4, 2) if tokens <= 64 else LinearTile(64, 64, 32, 8, 2)
+        return LinearTile(16, 32, 64, 4, 2) if tokens <= 64 else LinearTile(64, 64, 16, 8, 3)
     table = LINEAR_TILES["gated" if is_gated else "narrow" if outputs <= NARROW_OUTPUTS else "wide"]
     tile = LinearTile(*table[max(least for least in table if least <= tokens)])
     if not chip.is_hopper:
@@ -66,11 +66,11 @@ def linear_tile(
 def attention_tile(group: int, width: int, dtype: torch.dtype, chip: Chip) -> AttentionTile:
     """`group` query heads share a key head, whose keys or values are `width` wide."""
     if dtype == torch.float32:
-        tile = AttentionTile(32, 32, 8, 2) if width <= 128 else AttentionTile(16, 16, 8, 2)
+        tile = AttentionTile(32 if width <= 128 else 16, 16, 8, 2)
     elif width > 128:
         tile = AttentionTile(32, 32, 8, 3)
     elif chip.is_hopper:
         tile = AttentionTile(*HOPPER_ATTENTION_TILES[max(width, 64)])
     else:
-        tile = AttentionTile(64 if width <= 64 else 32, 64, 4, 3)
+        tile = AttentionTile(32, 64, 4, 3)
     return tile._replace(queries=padded(group, tile.queries))
