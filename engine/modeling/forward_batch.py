@@ -97,11 +97,15 @@ def _numbers(
         ids += chunk.token_ids
         if chunk.drafted:
             ids += [0] * chunk.drafted
-        for at in range(start, start + len(ids) - first):
+        end = len(ids)
+        for at in range(start, start + end - first):
             positions.append(at)
             slots.append(blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE)
         tables.extend(blocks[: at // BLOCK_SIZE + 1])
-        sampled += range(len(ids) - chunk.sampled, len(ids))
+        if chunk.sampled == 1:  # as nearly always, and a range takes far longer
+            sampled.append(end - 1)
+        else:
+            sampled += range(end - chunk.sampled, end)
         if chunk.scored:
             scored += [first + position - start for position in chunk.scored]
     starts.append(len(ids))

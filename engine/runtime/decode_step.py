@@ -50,7 +50,7 @@ class DecodeStep:
         outputs, place, row, scored_row = [], 0, 0, len(rows)
         for scheduled, chunk in zip(batch, chunks, strict=True):
             if chunk.sampled:
-                verified = verify(sampled, row, proposal.read(place) if chunk.sampled > 1 else [])
+                verified = verify(sampled, row, proposal.read(place) if chunk.sampled > 1 else ())
                 if proposer:
                     proposer.roll_back(scheduled, verified.accepted)
                 place += 1
@@ -72,15 +72,17 @@ class DecodeStep:
         readback: Readback,
     ) -> StepLogprobs | None:
         counts, row, token_ids, scored_ids = dict[int, int](), 0, sampled.token_ids, list[int]()
+        first_scored = len(token_ids)
         for scheduled, chunk in zip(batch, chunks, strict=True):
             sequence = scheduled.sequence
             if (count := sequence.params.logprobs) is not None:
                 for own in range(row, row + chunk.sampled):
                     counts[own] = count
             row += chunk.sampled
-            for position in chunk.scored:
-                counts[len(token_ids) + len(scored_ids)] = sequence.params.prompt_logprobs or 0
-                scored_ids.append(sequence.prompt_ids[position + 1])
+            if (count := sequence.params.prompt_logprobs) is not None:
+                for position in chunk.scored:
+                    counts[first_scored + len(scored_ids)] = count
+                    scored_ids.append(sequence.prompt_ids[position + 1])
         if not counts:
             return None
         if scored_ids:

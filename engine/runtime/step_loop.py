@@ -49,7 +49,8 @@ class StepLoop:
 
     def _record(self, scheduled: ScheduledSequence, verified: Verified) -> None:
         sequence, logprobs, count = scheduled.sequence, verified.logprobs, 0
-        sequence.prompt_logprobs += verified.prompt_logprobs
+        if verified.prompt_logprobs:
+            sequence.prompt_logprobs += verified.prompt_logprobs
         for token in verified.tokens:
             sequence.append(token, logprobs[count] if logprobs else None)
             count += 1

@@ -74,6 +74,14 @@ class SampledTokens:
         self._read_ids, self._read_status = readback.add(self.token_ids), readback.add(self._status)
 
     @cached_property
+    def _ids_read(self) -> list[int]:
+        return self._read_ids()
+
+    @cached_property
+    def _status_read(self) -> list[int]:
+        return self._read_status()
+
+    @cached_property
     def passed(self) -> Tensor:
         return passes(self.token_ids, self._status, self._vocab_size)
 
@@ -84,21 +92,21 @@ class SampledTokens:
 
     def token(self, row: int) -> int:
         """The target's token. A backend's fault is mended; the row's own raises RowError."""
-        status, token = self._read_status()[row], self._read_ids()[row]
+        status, token = self._status_read[row], self._ids_read[row]
         if status == _OK and 0 <= token < self._vocab_size:
-            return int(token)
+            return token
         if self._is_fault(status, token, "the row was drawn again with the reference"):
             status, token = self._draw_again(row)
             self.passed[row], self.safe_ids[row] = status == _OK, token
         if status != _OK:
             raise RowError(ERROR_MESSAGES[status])
-        return int(token)
+        return token
 
     def drafted_token(self, row: int) -> int | None:
         """A draft's token, or None, which ends that proposal."""
-        status, token = self._read_status()[row], self._read_ids()[row]
+        status, token = self._status_read[row], self._ids_read[row]
         if status == _OK and 0 <= token < self._vocab_size:
-            return int(token)
+            return token
         self._is_fault(status, token, "that draft ends there")
         return None
 

@@ -54,14 +54,18 @@ class RunningBatch:
         sent = as_tensor(places + columns + token_ids, torch.int32, self._device).view(3, -1)
         self._batch.history[sent[0], sent[1]] = sent[2]
 
-    def rows(self, rows: list[tuple[int, int]]) -> SamplingBatch:
-        """A row for each (place, count): the token after that many drafted ones.
+    def rows(self, rows: list[tuple[int, int]] | None = None) -> SamplingBatch:
+        """A row for each (place, count): the token after that many drafted ones. By default, one
+        for each sequence's next token.
 
         Draft and target make their rows here, and so share their settings and noise.
         """
         generated = self._generated
-        both = [place for place, _ in rows] + [generated[place] + count for place, count in rows]
-        return self._batch.select(*as_longs(both, self._device).view(2, len(rows)))
+        if rows is None:
+            both = [*range(len(generated)), *generated]
+        else:
+            both = [place for place, _ in rows] + [generated[place] + n for place, n in rows]
+        return self._batch.select(*as_longs(both, self._device).view(2, len(both) // 2))
 
     def write_drafted(self, rows: SamplingBatch, token_ids: Tensor) -> None:
         """Puts each row's token where the next row will see it. A later `update` overwrites it."""

@@ -35,13 +35,11 @@ def within_grammars(
 
 def rows_to_verify(running: RunningBatch, proposal: Proposal, window: int | None) -> SamplingBatch:
     """A row for each drafted token, and one after them. Each sees the drafted tokens before it."""
-    lengths = proposal.lengths
-    if any(lengths):
-        cells = [(place, count) for place, most in enumerate(lengths) for count in range(most + 1)]
-    else:
-        cells = [(place, 0) for place in range(len(lengths))]
+    if not any(lengths := proposal.lengths):
+        return running.rows()
+    cells = [(place, count) for place, most in enumerate(lengths) for count in range(most + 1)]
     rows = running.rows(cells)
-    if window is not None and any(lengths):
+    if window is not None:
         rows.drafted, rows.candidate_window = proposal.at(cells), window
     return rows
 
@@ -64,7 +62,7 @@ class Verified:
             self.drafted = self.accepted = count
 
 
-def verify(sampled: SampledTokens, first_row: int, draft: list[int]) -> Verified:
+def verify(sampled: SampledTokens, first_row: int, draft: Sequence[int]) -> Verified:
     """The target's tokens, up to and including the first that differs from the draft.
 
     Later rows follow a token that was never emitted, so they are not read.

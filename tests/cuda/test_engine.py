@@ -12,8 +12,10 @@ import torch
 
 from engine import LLM, SamplingParams
 from engine.modeling.forward_batch import STEP_SIZES, StepSize
+from engine.options.engine import EngineOptions
+from engine.runtime.config import EngineConfig
 from engine.sampling import cuda
-from tests import tiny
+from tests import fake_gpu, tiny
 
 SIZES = {"vocab_size": 50, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 16}
 FAMILIES = {
@@ -153,7 +155,7 @@ def test_a_decode_step_is_a_replay_a_sampler_launch_a_wait_and_20_calls(
     assert len(steps) == 2
     for calls in steps:
         assert [calls.pop(name) for name in ("replay", "sampler", "wait", "logprobs")] == [1] * 4
-        assert calls.total() + 1 <= 20, calls
+        assert calls.total() + 1 <= 20, calls  # the logprobs' launch counts too
 
 
 def test_draft_and_verify_passes_are_replays_whose_calls_do_not_grow_with_the_rows(
@@ -196,11 +198,7 @@ def test_torch_itself_sees_one_wait_a_step(tmp_path):
 
 
 @pytest.mark.parametrize(("memory", "size"), [(24, (256, 4096)), (80, (1024, 16_384))])
-def test_a_step_is_sized_by_the_gpu(monkeypatch, tmp_path, memory, size):
-    from engine.options.engine import EngineOptions
-    from engine.runtime.config import EngineConfig
-    from tests import fake_gpu
-
+def test_a_step_is_sized_by_the_gpu(tmp_path, memory, size):
     with fake_gpu.installed() as gpu:
         gpu.memory, options = memory << 30, EngineOptions(model=saved(tmp_path))
         assert EngineConfig(options).step_size[:2] == size

@@ -28,11 +28,9 @@ class TritonKVCache(TorchKVCache):
         """Runs each form of `attend` once, so that no request waits for the compiler."""
         for tokens in (1, SPLIT_TOKENS + 1):
             batch = ForwardBatch.of([SequenceChunk([0], 0, [0])] * tokens, 1, self.keys[0].device)
-            for layer, (_, group, params) in enumerate(layers):
-                key, value = (
-                    x[layer].new_zeros(tokens, *x[layer].shape[1:])
-                    for x in (self.keys, self.values)
-                )
+            for layer, ((heads, key_size, value_size), group, params) in enumerate(layers):
+                key = self.keys[layer].new_zeros(tokens, heads, key_size)
+                value = key.new_zeros(tokens, heads, value_size)
                 self.attend(layer, batch, [key.repeat(1, group, 1), key, value], params)
         return self
 

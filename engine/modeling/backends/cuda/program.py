@@ -60,12 +60,8 @@ class Program:
                 y, turned[op] = values[op.x], values[op.angles]
             else:
                 dtype = self._dtype if op in self._operands else torch.float32
-                is_head = op is graph.outputs[0]
-                y = (
-                    logits
-                    if is_head
-                    else logits.new_empty(sizes[is_selected], op.width, dtype=dtype)
-                )
+                shape, is_head = (sizes[is_selected], op.width), op is graph.outputs[0]
+                y = logits if is_head else logits.new_empty(shape, dtype=dtype)
                 if isinstance(op, g.Attention):
                     qkv, angles = [values[x] for x in op.inputs], turned.get(op.query)
                     cache.rotate_and_attend(op.layer, batch, qkv, angles, op.params, y, tile_lists)
@@ -88,17 +84,8 @@ class Program:
                 _gather(values[op.x], batch.logit_indices, None, y)
             case g.Angles():
                 size = len(op.frequencies)
-                launch(
-                    rows.angles,
-                    (len(y),),
-                    batch.positions,
-                    weight,
-                    y,
-                    float(op.scale),
-                    size,
-                    padded(size),
-                    num_warps=2,
-                )
+                arguments = batch.positions, weight, y, float(op.scale), size, padded(size)
+                launch(rows.angles, (len(y),), *arguments, num_warps=2)
             case g.Norm():
                 x, parts = values[op.x], op.width // op.size
                 tile = padded(parts), padded(op.size)
@@ -109,9 +96,8 @@ class Program:
                     num_warps=min(16, max(1, tile[0] * tile[1] // 512)),
                 )
             case g.Linear():
-                self._linear(
-                    op, values[op.x], values[op.residual] if op.residual else None, count, y
-                )
+                residual = values[op.residual] if op.residual else None
+                self._linear(op, values[op.x], residual, count, y)
 
     def _linear(
         self, op: g.Linear, x: Tensor, residual: Tensor | None, count: Tensor, y: Tensor
@@ -135,17 +121,8 @@ class Program:
 
 def _gather(table: Tensor, indices: Tensor, residual: Tensor | None, y: Tensor) -> None:
     count, width = y.shape
-    launch(
-        rows.gather,
-        (count, -(-width // GATHER_TILE)),
-        table,
-        indices,
-        residual,
-        y,
-        width,
-        table.stride(0),
-        GATHER_TILE,
-    )
+    grid = count, -(-width // GATHER_TILE)
+    launch(rows.gather, grid, table, indices, residual, y, width, table.stride(0), GATHER_TILE)
 
 
 def _operands(graph: g.Graph) -> set[g.Op]:
