@@ -113,7 +113,10 @@ class Rig:
             self._counts[TOKENS] += len(ours.token_ids)
             if replace(ours, drafted_tokens=0, accepted_tokens=0) != expected:
                 assert self._is_victim(result, sample), f"a healthy sample changed: {params}"
-                assert ours.finish_reason == "error" and "BAD_LOGITS" in result.error
+                # The result names the cause of its first sample that failed.
+                is_first = all(each.finish_reason != "error" for each in result.outputs[:sample])
+                assert ours.finish_reason == "error"
+                assert "BAD_LOGITS" in result.error or not is_first
                 assert ours.token_ids == expected.token_ids[: len(ours.token_ids)]
                 self._counts["samples that failed on their spoiled logits"] += 1
             elif ours.finish_reason == "error":
