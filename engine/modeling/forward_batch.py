@@ -27,6 +27,11 @@ class StepSize(NamedTuple):
     tokens: int  # a longer prompt is prefilled in chunks, while the others decode
     scored: int  # tokens of prompts that get logits, which take memory
 
+    @property
+    def logit_rows(self) -> int:
+        """That a GPU keeps room for."""
+        return max(self.sequences, self.scored)
+
 
 STEP_SIZES = {
     "cpu": StepSize(sequences=64, tokens=512, scored=512),

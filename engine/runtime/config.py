@@ -51,7 +51,7 @@ class EngineConfig:
             self.draft_tokens = self.draft_tokens or LOSSY_DRAFT_TOKENS
         # A GPU has room for so many logits. A lossy text would change with its draft's length.
         is_bounded = device.type == "cuda" and not options.is_lossy
-        self.most_verified = max(size.sequences, size.scored) if is_bounded else None
+        self.most_verified = size.logit_rows if is_bounded else None
         self.checkpoints = [self.target]
         if self.draft and self.draft is not self.target:
             self.checkpoints.insert(0, self.draft)  # the smaller fails sooner

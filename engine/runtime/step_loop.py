@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from engine.modeling.forward_batch import BLOCK_SIZE, StepSize
+from engine.modeling.forward_batch import StepSize
 from engine.outputs import Stats
 from engine.runtime.decode_step import DecodeStep
 from engine.scheduling.block_manager import BlockManager
@@ -64,7 +64,7 @@ class StepLoop:
                 sequence.finish("length")  # it asked for no tokens, and its prompt is scored
 
         sequence.cached = scheduled.end + verified.accepted  # this rolls back the rejected tokens
-        fills_a_block = sequence.cached >= (scheduled.table.listed + 1) * BLOCK_SIZE
+        fills_a_block = scheduled.table.has_unlisted_block(sequence.cached)
         if fills_a_block and (count or sequence.finish_reason) and not verified.error:
             self.block_manager.publish(sequence)
         if verified.drafted:

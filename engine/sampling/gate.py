@@ -92,10 +92,8 @@ class SampledTokens:
 
     def token(self, row: int) -> int:
         """The target's token. A backend's fault is mended; the row's own raises RowError."""
-        status, token = self._status_read[row], self._ids_read[row]
-        if status == _OK and 0 <= token < self._vocab_size:
-            return token
-        if self._is_fault(status, token, "the row was drawn again with the reference"):
+        status, token, is_fault = self._judge(row, "the row was drawn again with the reference")
+        if is_fault:
             status, token = self._draw_again(row)
             self.passed[row], self.safe_ids[row] = status == _OK, token
         if status != _OK:
@@ -104,20 +102,19 @@ class SampledTokens:
 
     def drafted_token(self, row: int) -> int | None:
         """A draft's token, or None, which ends that proposal."""
-        status, token = self._status_read[row], self._ids_read[row]
-        if status == _OK and 0 <= token < self._vocab_size:
-            return token
-        self._is_fault(status, token, "that draft ends there")
-        return None
+        status, token, is_fault = self._judge(row, "that draft ends there")
+        return None if is_fault or status != _OK else token
 
-    def _is_fault(self, status: int, token: int, remedy: str) -> bool:
-        """Whether a row that did not pass is the sampler's fault. A failed row must have id 0."""
-        if is_fault := status not in ERROR_MESSAGES or token != 0:
+    def _judge(self, row: int, remedy: str) -> tuple[int, int, bool]:
+        """Its status and id, and whether the sampler is at fault. A failed row must have id 0."""
+        status, token = self._status_read[row], self._ids_read[row]
+        passed = status == _OK and 0 <= token < self._vocab_size
+        if is_fault := not passed and (status not in ERROR_MESSAGES or token != 0):
             self._gate.stats.illegal_ids += 1
             is_known = status == _OK or status in ERROR_MESSAGES
             fault = f"token id {token}" if is_known else f"no token (status {status})"
             warn(f"the {self._gate.backend} sampler returned {fault}; {remedy}")
-        return is_fault
+        return status, token, is_fault
 
     def _draw_again(self, row: int) -> tuple[int, int]:
         one = slice(row, row + 1)

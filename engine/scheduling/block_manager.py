@@ -19,6 +19,10 @@ class BlockTable:
     name: int = NO_TEXT  # by this name
     draft_cached: int = 0  # the leading tokens that a draft model's cache holds
 
+    def has_unlisted_block(self, tokens: int) -> bool:
+        """Whether this many tokens fill a block that is not listed yet."""
+        return tokens >= (self.listed + 1) * BLOCK_SIZE
+
 
 class BlockManager:
     """A block is untouched, free, held by some sequences, or idle: kept for its text alone.
@@ -47,9 +51,9 @@ class BlockManager:
     def next_key(self, sequence: Sequence, end: int) -> Key | None:
         """That of its first block that is not listed, if the tokens before `end` fill that."""
         table = self.table(sequence)
-        start = table.listed * BLOCK_SIZE
-        if not self.shares_prefixes or end < start + BLOCK_SIZE:
+        if not self.shares_prefixes or not table.has_unlisted_block(end):
             return None
+        start = table.listed * BLOCK_SIZE
         return table.name, tuple(sequence.token_ids[start : start + BLOCK_SIZE])
 
     def reuse(self, sequence: Sequence) -> Key | None:

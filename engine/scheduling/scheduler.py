@@ -70,9 +70,7 @@ class Scheduler:
                 return batch or self.schedule(draft_tokens)
             if begins:
                 self._stats.reused_tokens += start
-            if known >= (table.listed + 1) * BLOCK_SIZE and (
-                key := blocks.next_key(sequence, known)
-            ):
+            if table.has_unlisted_block(known) and (key := blocks.next_key(sequence, known)):
                 coming.add(key)
             batch.append(ScheduledSequence(sequence, end, lookahead, table, samples))
             budget -= end - start

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from engine import LLM, SamplingParams
+from engine.console import quiet_transformers
 
 Prompts = list[list[int]]
 Generate = Callable[[Prompts, int], Prompts]
@@ -37,8 +38,7 @@ def without_graphs(llm: LLM) -> Generate:
 
 
 def with_transformers(folder: Path) -> Generate:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    quiet_transformers()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16").to("cuda")
     model.generation_config.eos_token_id = None
 

@@ -47,14 +47,9 @@ def graph_turn(call: Callable[[int], object], calls: int, positions: Tensor) -> 
             call(index)
 
     def turn() -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         graph.replay()  # keeps the device busy while the host launches the timed replay
         positions.add_(calls)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / calls
+        return _device_microseconds(graph.replay) / calls
 
     return turn
 
@@ -64,13 +59,16 @@ def queued_turn(call: Callable[[int], object], calls: int) -> Turn:
     call(0)
 
     def turn() -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(calls * 10**6)  # in cycles
-        start.record()
-        for index in range(calls):
-            call(index)
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / calls
+        return _device_microseconds(lambda: [*map(call, range(calls))]) / calls
 
     return turn
+
+
+def _device_microseconds(queue: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    queue()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3

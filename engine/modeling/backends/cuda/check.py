@@ -102,9 +102,8 @@ def random_weights(graph: Graph, dtype: torch.dtype, device: torch.device) -> di
             torch.manual_seed(seed)
             numbers = torch.randn(shape, dtype=dtype, device=device)[part]
             numbers *= GAIN * shape[1] ** -0.5 if len(shape) == 2 else 0.2
-            return (
-                numbers + 1 if len(shape) == 1 and name.endswith(".weight") else numbers
-            )  # a gain
+            is_gain = len(shape) == 1 and name.endswith(".weight")
+            return numbers + 1 if is_gain else numbers
 
         return Weight(shape, dtype, rows)
 

@@ -12,10 +12,11 @@ def distinct_layers(graph: g.Graph) -> tuple[g.Graph, list[Any]]:
     """Without each residual branch that repeats an earlier one's shapes; and those shapes."""
     copies, shapes, layers = dict[g.Op, g.Op](), dict[Any, None](), itertools.count()
     for op in graph.ops:
-        if isinstance(op, g.Linear) and op.residual and _shape(op) in shapes:
+        shape = _shape(op)
+        if isinstance(op, g.Linear) and op.residual and shape in shapes:
             copies[op] = copies[op.residual]
             continue
-        shapes[_shape(op)] = None
+        shapes[shape] = None
         changes = {name: copies[x] for name, x in vars(op).items() if isinstance(x, g.Op)}
         copies[op] = dataclasses.replace(op, **changes)  # type: ignore[type-var]
     cut = g.Graph([copies[op] for op in graph.outputs])

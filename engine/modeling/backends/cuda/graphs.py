@@ -17,7 +17,7 @@ UNPACK_TILE = 128
 def buckets(size: StepSize) -> list[int]:
     """The tokens of each graph. Padding is cheap, since products skip it. Larger steps keep the
     GPU busy for longer than their launches take."""
-    return [1 << power for power in range(padded(max(size.sequences, size.scored)).bit_length())]
+    return [1 << power for power in range(padded(size.logit_rows).bit_length())]
 
 
 class GraphRunner:

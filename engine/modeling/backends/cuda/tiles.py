@@ -40,7 +40,6 @@ LINEAR_TILES = {
     "wide": {1: (16, 64, 128, 4, 6), 32: (64, 64, 128, 4, 6), 256: (128, 128, 64, 8, 3)},
     "gated": {1: (16, 64, 128, 4, 3), 32: (64, 64, 128, 4, 3), 128: (128, 128, 64, 8, 4)},
 }
-HOPPER_ATTENTION_TILES = {64: (64, 64, 4, 3), 128: (64, 64, 4, 3)}  # by the width of a head
 
 
 def padded(size: int, least: int = 1) -> int:
@@ -69,8 +68,6 @@ def attention_tile(group: int, width: int, dtype: torch.dtype, chip: Chip) -> At
         tile = AttentionTile(32 if width <= 128 else 16, 16, 8, 2)
     elif width > 128:
         tile = AttentionTile(32, 32, 8, 3)
-    elif chip.is_hopper:
-        tile = AttentionTile(*HOPPER_ATTENTION_TILES[max(width, 64)])
     else:
-        tile = AttentionTile(32, 64, 4, 3)
+        tile = AttentionTile(64 if chip.is_hopper else 32, 64, 4, 3)
     return tile._replace(queries=padded(group, tile.queries))

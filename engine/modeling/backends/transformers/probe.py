@@ -22,15 +22,18 @@ class _Recorder:
     """Stands in for the KV cache, and notes what each layer asks of it."""
 
     def __init__(self) -> None:
-        self.shapes: list[KVShape] = []
         self.layers: list[AttentionLayer] = []
+
+    @property
+    def shapes(self) -> list[KVShape]:
+        return [layer.shape for layer in self.layers]
 
     def attend(
         self, layer: int, batch: ForwardBatch, qkv: Sequence[Tensor], params: AttentionParams
     ) -> Tensor:
         query, key, value = qkv
-        self.shapes.append(KVShape(key.shape[1], key.shape[2], value.shape[2]))
-        self.layers.append(AttentionLayer(self.shapes[-1], query.shape[1] // key.shape[1], params))
+        shape = KVShape(key.shape[1], key.shape[2], value.shape[2])
+        self.layers.append(AttentionLayer(shape, query.shape[1] // key.shape[1], params))
         return value.new_zeros(*query.shape[:2], value.shape[2])
 
     def run(self, model: Module) -> None:
@@ -53,14 +56,15 @@ def check_skeleton(skeleton: Module, context: int) -> list[KVShape]:
     recorder = _Recorder()
     try:
         recorder.run(skeleton)
+        shapes = recorder.shapes
     except InputError:
         raise
     except Exception:
         # A layer that looks at its values, such as a router of experts, cannot run without
         # weights. `probe` repeats every check with them.
-        recorder.shapes = recorder.shapes[:1] * config.num_hidden_layers
+        shapes = recorder.shapes[:1] * config.num_hidden_layers
     _check_windows(config, recorder.layers, context)
-    return recorder.shapes
+    return shapes
 
 
 def probe(model: Module, vocab_size: int, context: int) -> list[AttentionLayer]:
