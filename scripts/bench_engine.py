@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import yaml
 from bench.common import machine
-from bench.engine import busy, contenders, memory, speed
+from bench.engine import busy, contenders, families, memory, speed
 from bench.engine.inputs import read_questions
 from bench.engine.job import TEMPERATURE, TOP_P
 from bench.engine.models import Model
@@ -31,6 +31,7 @@ SUITES = {
     "file-batch": speed.file_batch,
     "busy": busy.suite,
     "memory": memory.suite,
+    "families": families.suite,
 }
 NEED_PROMPTS = {"file-one", "file-batch"}
 SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
         "--suite",
         nargs="+",
         choices=SUITES,
-        help="by default, all but the file suites, if --prompts is unset",
+        help="by default, all but families, and but the file suites if --prompts is unset",
     )
     add("--only", nargs="+", choices=names, metavar="NAME", help=f"of {', '.join(names)}")
     add("--prompts", type=Path, metavar="FILE.jsonl", help='a "prompt" a line, for the file suites')
@@ -75,7 +76,7 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
 
     missing = set() if args.prompts else NEED_PROMPTS
-    args.suite = args.suite or [suite for suite in SUITES if suite not in missing]
+    args.suite = args.suite or [suite for suite in SUITES if suite not in {*missing, "families"}]
     for suite in sorted(missing.intersection(args.suite)):
         parser.error(f"the {suite} suite needs --prompts")
     floors = {"rounds": 1, "batch_size": 1, "threads": 1, "new_tokens": 2}
@@ -112,6 +113,7 @@ def make_plan(args: argparse.Namespace) -> Plan:
         rounds=args.rounds,
         batch_size=args.batch_size,
         new_tokens=args.new_tokens,
+        store=args.store,
         questions=read_questions(args.prompts, [large, small], new_tokens) if args.prompts else [],
     )
 

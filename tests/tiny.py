@@ -7,10 +7,12 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from engine import LLM
+from engine.modeling.cache_spec import AttentionLayer, AttentionParams, CacheSpec
 
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
 
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 BOS, END, TURN = 0, 1, 2
 VOCAB_SIZE = 259  # the three above, and a token for each byte
 CHAT_TEMPLATE = (
@@ -38,7 +40,7 @@ def model(model_type="llama", **changes):
     }
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **sizes | changes)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    return AutoModelForCausalLM.from_config(config, **EAGER).eval()
 
 
 @torch.no_grad()
@@ -118,6 +120,10 @@ def load(folder, **options):
 
 def with_perfect_draft(folder, **options):
     return load(folder, draft=folder, draft_quantize="none", **options)
+
+
+def cache_spec(*shapes, window=None):
+    return CacheSpec([AttentionLayer(shape, 1, AttentionParams(1, window)) for shape in shapes])
 
 
 def ids(results):

@@ -14,12 +14,15 @@ from engine.modeling.backends.choice import check_backend, choose_backend
 from engine.modeling.config import (
     context_of,
     end_and_start_ids,
+    lengthen_rope,
     read_config,
     read_generation_config,
     read_tokenizer,
     sampling_defaults,
 )
 from engine.modeling.hub import ModelFiles
+from engine.modeling.weights.adapter_config import base_and_adapter
+from engine.modeling.weights.lora import Adapter
 from engine.system.native import UnavailableError
 
 # Older checkpoints store these tables, which follow from the config.
@@ -37,16 +40,32 @@ class Checkpoint:
         limit: int | None = None,
         revision: str | None = None,
         tokenizer: str | None = None,
+        adapter: str | None = None,
     ) -> None:
         self.label, self._load, self._is_copy = f"{role} {name}", load, False
         with self._explaining("cannot load"):
-            self._files = files = ModelFiles(name, revision)
+            files, tuned = base_and_adapter(name, adapter, revision)
+            if tuned and not adapter:
+                self.label += f" (an adapter of {files.source})"
+            self._files, self._adapter = files, Adapter(tuned, load.dtype) if tuned else None
             self._config = config = read_config(files)
-            self._tokenizer_files = _tokenizer_files(tokenizer) if tokenizer else files
+            if self._adapter and (size := self._adapter.vocab_size):
+                config.get_text_config().vocab_size = size
+            # A fine-tune's own tokenizer and settings come first.
+            self._own_tokenizer = tuned if tuned and tuned.has_tokenizer else files
+            self._tokenizer_files = (
+                _tokenizer_files(tokenizer) if tokenizer else self._own_tokenizer
+            )
             self.tokenizer = self.read_tokenizer()
-            self.generation_config = generation = read_generation_config(files)
+            newest = tuned if tuned and tuned.has("generation_config.json") else files
+            self.generation_config = generation = read_generation_config(newest)
+            # Beside a tower, it may stand in the text model's config alone.
+            config.dtype = config.dtype or config.get_text_config().dtype
             ends, starts = end_and_start_ids(files, config, generation, self.tokenizer)
-            context = context_of(config.get_text_config(), limit)
+            self.own_context = context_of(text := config.get_text_config(), None)
+            if role == "model":  # a draft's limit is the model's, and nobody's choice
+                lengthen_rope(text, limit)
+            context = context_of(text, limit)
         self.sampling_defaults = sampling_defaults(
             generation if role == "model" else {}, self.label
         )
@@ -57,8 +76,7 @@ class Checkpoint:
             self.backend = choose_backend(config, load, context or 0)
         if context is None:
             raise InputError(f"{self.label} does not state its context, so set max_model_len")
-        self.name, self.context = files.name, context
-        self.own_context = context_of(config.get_text_config(), None)
+        self.name, self.context = (tuned or files).name, context
         self.vocab_size = self.backend.vocab_size
         if self.tokenizer is not None:
             self.vocab_size = min(self.vocab_size, max(self.tokenizer.get_vocab().values()) + 1)
@@ -69,9 +87,8 @@ class Checkpoint:
         self.bos_token_id = next((token for token in starts if 0 <= token < self.vocab_size), None)
 
     @property
-    def cache_bytes_per_token(self) -> int:
-        numbers = sum(shape.numbers_per_token for shape in self.backend.kv_shapes)
-        return numbers * self._load.arithmetic(self._config.dtype).itemsize
+    def cache_number_bytes(self) -> int:
+        return self._load.arithmetic(self._config.dtype).itemsize
 
     def auto_dtype(self, device_type: str) -> str:
         dtype = LoadConfig(torch.device(device_type)).dtype_for(self._config.dtype)
@@ -86,12 +103,13 @@ class Checkpoint:
 
     def revision(self) -> str:
         with self._explaining("cannot load"):
-            return self._files.revision()
+            base, adapter = self._files.model_revision(), self._adapter
+            return f"{base}+{adapter.files.adapter_revision()}" if adapter else base
 
     def tokenizer_revision(self) -> str | None:
         """None for the model's own, which `revision` covers."""
         files = self._tokenizer_files
-        return None if files.folder.samefile(self._files.folder) else files.revision(False)
+        return None if files.folder.samefile(self._own_tokenizer.folder) else files.revision()
 
     def read_tokenizer(self, **how: Any) -> Any:
         return read_tokenizer(self._tokenizer_files, self._config, **how)
@@ -103,7 +121,7 @@ class Checkpoint:
     def load(self) -> Model:
         """Where the weights and the config disagree, it runs as in Transformers, and says so."""
         with self._explaining("cannot load"):
-            model, conflicts = self.backend.load(self._files)
+            model, conflicts = self.backend.load(self._files, self._adapter)
         if not self._is_copy:
             self._report(*conflicts)
         return model
@@ -114,7 +132,7 @@ class Checkpoint:
             warn(
                 f"{self.label} runs without weights that its config.json has no place for: {listed}"
             )
-        if is_untied:
+        if is_untied and self._config.get_text_config().tie_word_embeddings:
             warn(
                 f"{self.label} sets tie_word_embeddings, but stores a head that differs from its "
                 "embedding; that head is used"

@@ -1,7 +1,6 @@
 """Reads what a model's files say of it: its config, tokenizer, end tokens, defaults and context."""
 
 import copy
-import json
 from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
@@ -15,8 +14,7 @@ _TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
 def read_config(files: ModelFiles) -> Any:
-    files.require_model()
-    settings = _read_json(files, "config.json")
+    settings = files.read_json("config.json")
     if named := settings.get("transformers_weights"):
         raise InputError(f"its config.json names {named} as weights, and only the usual names load")
     if (model_type := settings.get("model_type")) not in CONFIG_MAPPING:
@@ -46,14 +44,14 @@ def read_tokenizer(files: ModelFiles, model_config: Any, **how: Any) -> Any:
 def read_generation_config(files: ModelFiles) -> dict[str, Any]:
     """As plain JSON, so that a setting that we never read cannot fail the load."""
     name = "generation_config.json"
-    return _read_json(files, name if files.has(name) else "config.json")
+    return files.read_json(name if files.has(name) else "config.json")
 
 
 def end_and_start_ids(
     files: ModelFiles, config: Any, generation: dict[str, Any], tokenizer: Any
 ) -> tuple[list[int], list[int]]:
     """A fine-tune often updates only one of the files that name an end token, so all count."""
-    written = _read_json(files, "config.json")
+    written = files.read_json("config.json")
     sources = [generation, written, written.get("text_config") or {}]
 
     def ids(key: str) -> list[int]:
@@ -85,19 +83,33 @@ def context_of(config: Any, limit: int | None) -> int | None:
     scaling does not say which it states, so it goes further only where `limit` asks for that.
 
     Past their original length, LongRoPE and dynamic rotary schemes change with the longest sequence
-    in the call, which would tie a text to its batch. For the dynamic one, that length is the limit.
+    in the call, which would tie a text to its batch. So that length is the limit, unless
+    `lengthen_rope` has left LongRoPE one set of factors.
     """
     stated = getattr(config, "max_position_embeddings", None) or 0
     limits, longest = [limit], stated
-    rope = getattr(config, "rope_parameters", None) or {}
-    for scheme in [rope, *rope.values()]:  # one scheme, or one for each type of layer
-        kind = scheme.get("rope_type") if isinstance(scheme, dict) else None
-        if kind == "longrope":
+    for scheme in _rope_schemes(config):
+        kind = scheme.get("rope_type")
+        if kind == "longrope" and scheme["short_factor"] != scheme["long_factor"]:
             limits.append(scheme["original_max_position_embeddings"])
         elif kind == "yarn" or (kind == "linear" and limit):
             original = scheme.get("original_max_position_embeddings") or stated
             longest = max(longest, int(original * (scheme.get("factor") or 1)))
     return min((each for each in (*limits, longest) if each and each > 0), default=None)
+
+
+def lengthen_rope(config: Any, limit: int | None) -> None:
+    """For a context past LongRoPE's original one, every text takes the factors of a long one."""
+    for scheme in _rope_schemes(config):
+        is_long_rope = scheme.get("rope_type") == "longrope"
+        if is_long_rope and (limit or 0) > scheme["original_max_position_embeddings"]:
+            scheme["short_factor"] = scheme["long_factor"]
+
+
+def _rope_schemes(config: Any) -> list[dict[str, Any]]:
+    """A config has one, or one for each type of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [each for each in (rope, *rope.values()) if isinstance(each, dict)]
 
 
 def _config_for_tokenizer(files: ModelFiles, model_config: Any) -> Any:
@@ -109,17 +121,6 @@ def _config_for_tokenizer(files: ModelFiles, model_config: Any) -> Any:
             config = PreTrainedConfig()
     config.name_or_path = files.source
     return config
-
-
-def _read_json(files: ModelFiles, name: str) -> dict[str, Any]:
-    try:
-        settings = json.loads((files.folder / name).read_bytes())
-    except ValueError as error:
-        files.refuse_pointers()
-        raise InputError(f"its {name} does not load: {error}") from None
-    if not isinstance(settings, dict):
-        raise InputError(f"its {name} is not a JSON object")
-    return settings
 
 
 def _ids(key: str, value: Any) -> list[int]:

@@ -40,6 +40,16 @@ STEP_SIZES = {
 }
 
 
+class StateSpan(NamedTuple):
+    """What a pass does to a sequence's recurrent state."""
+
+    slot: int
+    since: int  # the tokens that the slot's matrices have taken in
+    settled: int  # and those after the pass. Later ones may still be taken back
+    restore: int | None = None  # a slot that is copied to this one before the pass
+    snapshot: int | None = None  # and one that gets a copy after it
+
+
 @dataclass(slots=True)
 class SequenceChunk:
     """One sequence's part of a forward pass."""
@@ -50,6 +60,8 @@ class SequenceChunk:
     sampled: int = 0  # logits are wanted for this many last tokens
     scored: range = NO_POSITIONS  # and, apart from those, at these positions
     drafted: int = 0  # this many ids follow token_ids, which only the device knows
+    window_blocks: Sequence[int] = ()  # for layers with a window, if they have blocks of their own
+    state: StateSpan | None = None
 
     @property
     def end(self) -> int:
@@ -68,7 +80,17 @@ class ForwardBatch(NamedTuple):
     query_starts: Tensor  # [chunks + 1]: each chunk's first token, and then the end
     logit_indices: Tensor  # the tokens that get logits: all the sampled ones, then the scored ones
     block_table_starts: Tensor  # [chunks]: where each chunk's blocks start in `block_tables`
+    window_slot_mapping: Tensor  # these two are empty if the chunks have no `window_blocks`
+    window_table_starts: Tensor
+    state_spans: Tensor  # each chunk's slot, since and settled, if they have state
     block_tables: Tensor  # the blocks of one chunk after another
+
+    def within(self, window: int | None) -> Self:
+        """As a layer with this window sees it."""
+        if not (window and len(self.window_slot_mapping)):
+            return self
+        slots, starts = self.window_slot_mapping, self.window_table_starts
+        return self._replace(slot_mapping=slots, block_table_starts=starts)
 
     @classmethod
     def of(
@@ -118,4 +140,19 @@ def _numbers(
     if (illegal := first_illegal(ids, vocab_size)) is not None:
         raise RuntimeError(f"token id {illegal} got past the gate")
     counts = [len(ids), len(sampled) + len(scored), len(chunks)]
-    return [counts, ids, positions, slots, starts, sampled + scored, offsets], tables
+    parts = [counts, ids, positions, slots, starts, sampled + scored, offsets]
+    return [*parts, *_bounded_numbers(chunks, tables)], tables
+
+
+def _bounded_numbers(chunks: Sequence[SequenceChunk], tables: "array[int]") -> list[list[int]]:
+    """Those of windows and of recurrent state. The windows' blocks join `tables`."""
+    slots, offsets, spans = list[int](), list[int](), list[int]()
+    if chunks and chunks[0].window_blocks:
+        for chunk in chunks:
+            blocks, positions = chunk.window_blocks, range(chunk.start, chunk.end)
+            offsets.append(len(tables))
+            slots += [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions]
+            tables.extend(blocks[: blocks_for(positions.stop)])
+    if chunks and chunks[0].state:
+        spans = [number or 0 for chunk in chunks for number in (chunk.state or ())[:3]]
+    return [slots, offsets, spans]

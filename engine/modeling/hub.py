@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ _DESCRIPTION = [
     "chat_template.*",
 ]
 TEKKEN = "tekken.json"  # Mistral's own form, read only where there is no other
-_ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _LFS_POINTER = b"version https://git-lfs"
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
@@ -47,20 +49,22 @@ class ModelFiles:
         if self._is_local and not self.folder.is_dir():
             raise InputError(_what_file(self.folder))
         if not self._is_local:
-            patterns = [*_DESCRIPTION, _ADAPTER, _NAMED_TEMPLATES]
+            patterns = [*_DESCRIPTION, ADAPTER_CONFIG, _NAMED_TEMPLATES]
             self.folder = self._download(patterns, revision, tqdm_class=_NoBar)
             if not self.has_tokenizer:
                 self._fetch([TEKKEN])
 
-    def require_model(self) -> None:
-        for found in sorted(self.folder.glob("adapter_*")):
-            if found.name == _ADAPTER or found.stem == "adapter_model":
-                raise InputError(
-                    f"it is an adapter (it has {found.name}), and adapters do not load; "
-                    "merge it into its base model with PEFT's merge_and_unload, and save that apart"
-                )
-        if not self.has("config.json"):
-            raise InputError("it has no config.json")
+    def read_json(self, name: str) -> dict[str, Any]:
+        if not self.has(name):
+            raise InputError(f"it has no {name}")
+        try:
+            settings = json.loads((self.folder / name).read_bytes())
+        except ValueError as error:
+            _refuse_pointer(self.folder / name)
+            raise InputError(f"its {name} does not load: {error}") from None
+        if not isinstance(settings, dict):
+            raise InputError(f"its {name} is not a JSON object")
+        return settings
 
     def refuse_pointers(self) -> None:
         """For when its files have failed to load. One that nothing reads does no harm."""
@@ -76,6 +80,14 @@ class ModelFiles:
         return Path(os.path.abspath(self.folder)).name if self._is_local else self.source
 
     @property
+    def is_adapter(self) -> bool:
+        return self.has(ADAPTER_CONFIG) or any(self.folder.glob("adapter_model.*"))
+
+    @property
+    def has_whole_weights(self) -> bool:
+        return self.has(_WEIGHTS) or self.has(_INDEX)
+
+    @property
     def has_tokenizer(self) -> bool:
         return any(map(self.has, (*_VOCABULARIES, TEKKEN)))
 
@@ -83,15 +95,24 @@ class ModelFiles:
     def has_only_tekken(self) -> bool:
         return self.has(TEKKEN) and not any(map(self.has, _VOCABULARIES))
 
-    def revision(self, with_weights: bool = True) -> str:
-        """The hub's commit, or a hash of a folder's description and weights."""
+    def revision(self, weights: Iterable[Path] = ()) -> str:
+        """The hub's commit, or a hash of a folder's description and these files."""
         if not self._is_local:
             return self.folder.name
         whole = hashlib.sha256()
-        for path in [*self._described(), *(self.fetch_weights() if with_weights else ())]:
+        for path in [*self._described(), *weights]:
             with path.open("rb") as file:
                 whole.update(hashlib.file_digest(file, "sha256").digest())
         return f"sha256:{whole.hexdigest()}"
+
+    def model_revision(self) -> str:
+        return self.revision(self.fetch_weights() if self._is_local else ())
+
+    def adapter_revision(self) -> str:
+        return self.revision([self.folder / ADAPTER_CONFIG, self.fetch_adapter()])
+
+    def fetch_adapter(self) -> Path:
+        return self._safetensors([_ADAPTER_WEIGHTS])[0]
 
     def fetch_weights(self) -> list[Path]:
         """As in Transformers, a single file wins over an index, which may be a stale one."""
@@ -101,6 +122,9 @@ class ModelFiles:
             if not all(map(self.has, shards)):
                 self._fetch(names)
             names = names if self.has(_WEIGHTS) else sorted(shards)
+        return self._safetensors(names)
+
+    def _safetensors(self, names: list[str]) -> list[Path]:
         self._fetch(names)
         for name in names:
             if not self.has(name):
@@ -113,8 +137,8 @@ class ModelFiles:
 
     def _fetch(self, names: list[str]) -> None:
         if not self._is_local and not all(map(self.has, names)):
-            # A snapshot is named by its commit. With config.json, some file always matches.
-            self._download([*names, "config.json"], revision=self.folder.name)
+            # A snapshot is named by its commit. With the configs, some file always matches.
+            self._download([*names, "config.json", ADAPTER_CONFIG], revision=self.folder.name)
 
     def _download(self, patterns: list[str], revision: str | None, **how: Any) -> Path:
         try:

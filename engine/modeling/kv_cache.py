@@ -5,77 +5,71 @@ scheduling/block_manager.py decides which sequence has which blocks.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from engine.modeling.cache_spec import AttentionParams, CacheSize, CacheSpec
 from engine.modeling.forward_batch import BLOCK_SIZE, ForwardBatch
+from engine.modeling.recurrent_state import RecurrentState
 
 QUERIES_AT_ONCE = 128  # bounds the scores held for a long prompt
 
 
-class KVShape(NamedTuple):
-    """What one layer stores for each token."""
-
-    heads: int
-    key_size: int
-    value_size: int
-
-    @property
-    def numbers_per_token(self) -> int:
-        return self.heads * (self.key_size + self.value_size)
-
-
-class AttentionParams(NamedTuple):
-    scale: float
-    window: int | None = None  # a query sees this many keys at most, its own included
-    softcap: float | None = None
-
-
-class AttentionLayer(NamedTuple):
-    shape: KVShape
-    group: int  # the query heads that share a key head
-    params: AttentionParams
-
-
 class KVCache(Protocol):
-    """It starts uninitialised, so no result may depend on an unwritten slot.
+    """It starts uninitialised, so no result may depend on an unwritten slot, or on one that every
+    window has passed. A NaN in a token's key or value spoils only the queries that may see it."""
 
-    A NaN in a token's key or value spoils only the queries that may see that token.
-    """
+    state: RecurrentState
 
     def attend(
-        self, layer: int, batch: ForwardBatch, qkv: Sequence[Tensor], params: AttentionParams
+        self,
+        layer: int,
+        batch: ForwardBatch,
+        qkv: Sequence[Tensor],
+        params: AttentionParams,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Stores the keys and values, and attends. Each tensor is [tokens, heads, size]."""
+        """Stores the keys and values, and attends. Each tensor is [tokens, heads, size].
+
+        With a query alone, it reads what an earlier call has stored.
+        """
 
 
 class TorchKVCache:
     """Each layer's keys and values as [slots, heads, size]. It attends a sequence at a time."""
 
     def __init__(
-        self, shapes: Sequence[KVShape], blocks: int, dtype: torch.dtype, device: torch.device
+        self, spec: CacheSpec, size: CacheSize, dtype: torch.dtype, device: torch.device
     ) -> None:
-        def allocate(heads: int, size: int) -> Tensor:
-            return torch.empty(blocks * BLOCK_SIZE, heads, size, dtype=dtype, device=device)
-
-        self.keys = [allocate(shape.heads, shape.key_size) for shape in shapes]
-        self.values = [allocate(shape.heads, shape.value_size) for shape in shapes]
+        self.size, self.state = size, RecurrentState(spec.state, size, device)
+        self.keys, self.values = list[Tensor](), list[Tensor]()
+        for layer in spec.layers:
+            rows = size.blocks_of(layer.has_window) * BLOCK_SIZE, layer.shape.heads
+            self.keys.append(torch.empty(*rows, layer.shape.key_size, dtype=dtype, device=device))
+            self.values.append(self.keys[-1].new_empty(*rows, layer.shape.value_size))
 
     def attend(
-        self, layer: int, batch: ForwardBatch, qkv: Sequence[Tensor], params: AttentionParams
+        self,
+        layer: int,
+        batch: ForwardBatch,
+        qkv: Sequence[Tensor],
+        params: AttentionParams,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        keys, values = self.keys[layer], self.values[layer]
-        query, key, value = (each.to(keys.dtype) for each in qkv)
-        # A hidden key's score is overwritten, but a hidden value is multiplied by 0, which keeps a
-        # NaN. So a bad value's NaN moves to its key, and spoils only the queries that may see it.
-        keys[batch.slot_mapping] = key + (value * 0).sum(-1, keepdim=True)
-        values[batch.slot_mapping] = value.nan_to_num(0, 0, 0)
+        keys, values, batch = self.keys[layer], self.values[layer], batch.within(params.window)
+        query, *own = (each.to(keys.dtype) for each in qkv)
+        if own:
+            # A hidden key's score is overwritten, but a hidden value is multiplied by 0, which
+            # keeps a NaN. So a bad value's NaN moves to its key.
+            key, value = own
+            keys[batch.slot_mapping] = key + (value * 0).sum(-1, keepdim=True)
+            values[batch.slot_mapping] = value.nan_to_num(0, 0, 0)
 
         queries = query * params.scale
         results = [
-            _attend(queries[rows], keys[slots], values[slots], hidden, params.softcap)
+            _attend(queries[rows], keys[slots], values[slots], hidden, params.softcap, sinks)
             for rows, slots, hidden in _tiles(batch, params.window)
         ]
         return torch.cat(results)
@@ -97,7 +91,12 @@ def _tiles(batch: ForwardBatch, window: int | None) -> Iterator[tuple[slice, Ten
 
 
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, softcap: float | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    hidden: Tensor,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     count, heads, size = queries.shape
     grouped = queries.transpose(0, 1).reshape(keys.shape[1], -1, size)  # by the key head they share
@@ -105,5 +104,7 @@ def _attend(
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     scores.view(heads, count, -1).masked_fill_(hidden, -torch.inf)
-    mixed = scores.softmax(-1).to(values.dtype) @ values.transpose(0, 1)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.repeat_interleave(count).view(len(scores), -1, 1)], 2)
+    mixed = scores.softmax(-1)[..., : len(keys)].to(values.dtype) @ values.transpose(0, 1)
     return mixed.view(heads, count, -1).transpose(0, 1)

@@ -33,7 +33,10 @@ class ModelRunner:
         The next pass may overwrite them.
         """
         batch = ForwardBatch.of(chunks, self.vocab_size, self.device, drafted)
-        return self.model(batch, self.kv_cache)[:, : self.vocab_size]
+        self.kv_cache.state.restore(chunks)
+        logits = self.model(batch, self.kv_cache)
+        self.kv_cache.state.snapshot(chunks)
+        return logits[:, : self.vocab_size]
 
     def sample(
         self, logits: Tensor, rows: SamplingBatch, bitmask: Tensor | None, readback: Readback

@@ -26,6 +26,11 @@ class EngineOptions(Options):
     """What to load, and how to run it."""
 
     model: str | None = option(None, text("MODEL"), "a Hugging Face hub name or a folder; required")
+    adapter: str | None = option(
+        None,
+        text("ADAPTER"),
+        "a LoRA adapter's hub name or folder, merged into the model as it loads",
+    )
     revision: str | None = option(None, text("REV"), "the model's branch, tag or commit on the hub")
     tokenizer: str | None = option(
         None, text("TOKENIZER"), "a hub name or a folder; if unset, the model's own"

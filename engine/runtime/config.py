@@ -1,6 +1,7 @@
 """All that follows from the options before any weights load, so that a bad call fails early."""
 
 import datetime
+from dataclasses import replace
 
 import torch
 
@@ -8,12 +9,14 @@ from engine.errors import InputError, warn
 from engine.modeling.backends.base import LoadConfig
 from engine.modeling.backends.choice import why_no_int8
 from engine.modeling.checkpoint import Checkpoint
-from engine.modeling.forward_batch import BLOCK_SIZE, STEP_SIZES, StepSize, blocks_for
+from engine.modeling.forward_batch import STEP_SIZES, StepSize
 from engine.options.call import Call
 from engine.options.engine import EngineOptions
+from engine.runtime.cache_plan import NO_MODEL, CachedModel, CachePlan
 from engine.runtime.request import RequestBuilder
 from engine.sampling.sampler import choose_sampler
 from engine.scheduling.limits import Capacity
+from engine.spec_decode.draft_length import LENGTHS
 from engine.structured.grammars import Grammars
 from engine.system.memory import device_memory, host_memory
 from engine.text.detokenizer import Vocabulary
@@ -38,7 +41,9 @@ class EngineConfig:
         quantization = _QUANTIZATIONS[options.quantize]
         self.step_size = size = step_size(device, options.max_batch_size)
         self._load = load = LoadConfig(device, dtype, quantization, options.model_backend, size)
-        target = Checkpoint("model", model, load, limit, options.revision, options.tokenizer)
+        target = Checkpoint(
+            "model", model, load, limit, options.revision, options.tokenizer, options.adapter
+        )
         self.target, self.context = target, target.context
         self.sampler = choose_sampler(options.sampler, device, self.target.vocab_size)
         if limit is not None and limit > self.context:
@@ -49,6 +54,8 @@ class EngineConfig:
         if options.is_lossy:
             self.candidate_window = min(options.candidate_window, self.target.vocab_size)
             self.draft_tokens = self.draft_tokens or LOSSY_DRAFT_TOKENS
+        most = LENGTHS[-1] if self.draft_tokens is None else min(self.draft_tokens, self.context)
+        self.lookahead = most if options.has_draft else 0  # the most that a sequence drafts at once
         # A GPU has room for so many logits. A lossy text would change with its draft's length.
         is_bounded = device.type == "cuda" and not options.is_lossy
         self.most_verified = size.logit_rows if is_bounded else None
@@ -61,10 +68,10 @@ class EngineConfig:
         self._grammars = Grammars(tokenizer, target.vocab_size)
         # A GPU's KV cache takes its memory at once, and a size that was asked for is there to use.
         is_elastic = device.type == "cpu" and options.kv_cache_tokens is None
-        self.spare_blocks = blocks_for(SPARE_TOKENS) if is_elastic else None
+        self.spare_tokens = SPARE_TOKENS if is_elastic else None
         self._memory = (memory or device_memory(device)) // sharers
         self._host_memory = (memory or host_memory()) // sharers
-        self._cache_tokens()  # refuses a cache that cannot fit
+        self.cache_plan()  # refuses a cache that cannot fit
 
     def check_call(self, call: Call) -> None:
         """Refuses what would fail every request of a command."""
@@ -74,11 +81,11 @@ class EngineConfig:
 
     def request_builder(self, result_copies: int = 1) -> RequestBuilder:
         """`result_copies` is how many times its size a result takes on its way out."""
-        target, cache, spare = self.target, self._cache_tokens(), self._host_memory
+        target, cache, spare = self.target, self.cache_plan(), self._host_memory
         if self.device.type == "cpu":
-            spare -= self._weight_bytes + cache * self._cache_bytes_per_token
+            spare -= self._weight_bytes + cache.bytes
         for_results = max(int(spare * RESULT_SHARE / result_copies), LEAST_RESULT_BYTES)
-        capacity = Capacity(self.context, cache, for_results, target.vocab_size)
+        capacity = Capacity(self.context, cache.longest_text, for_results, target.vocab_size)
         vocabulary, ends = Vocabulary(target.tokenizer), target.end_token_ids
         return RequestBuilder(
             self.encoder, vocabulary, self._grammars, capacity, ends, target.sampling_defaults
@@ -107,29 +114,34 @@ class EngineConfig:
         require_one_tokenizer(target, draft, but_for_added=True)
         return draft
 
-    def _cache_tokens(self) -> int:
-        """The KV cache's size. Its default rests on estimates until the weights are loaded."""
+    def cache_plan(self) -> CachePlan:
+        """Its default size rests on estimates until the weights are loaded."""
         options, device, spare = self.options, self.device, self._memory - self._weight_bytes
-        room = spare // max(1, self._cache_bytes_per_token)
-        useful = self.step_size.sequences * blocks_for(self.context) * BLOCK_SIZE
-        if (default := min(useful, int(room * CACHE_SHARE[device.type]))) < 1:
+        draft = None if options.draft == "self" else self.draft
+        target_model, draft_model = (
+            CachedModel(x.backend.cache_spec, x.cache_number_bytes, x.context) if x else NO_MODEL
+            for x in (self.target, draft)
+        )
+        plan = CachePlan(
+            target_model, draft_model, self.step_size, self.lookahead, options.prefix_cache
+        )
+        plan = plan.with_sequences_for(budget := int(spare * CACHE_SHARE[device.type]))
+        # One sequence's recurrent state may take more than the share.
+        budget = max(budget, min(spare, 2 * replace(plan, tokens=1).bytes))
+        if not (default := plan.most_tokens(budget, plan.useful_tokens)):
             sizes = f"need {_gib(self._weight_bytes)}, and {device} has {_gib(self._memory)}"
             raise InputError(f"too little memory: the weights {sizes}")
-        if (tokens := options.kv_cache_tokens or default) > room:
+        tokens = options.kv_cache_tokens or default
+        if (room := plan.most_tokens(spare, tokens)) < tokens:
             raise InputError(
                 f"too little memory for kv_cache_tokens {tokens:,}: {device} has "
                 f"{_gib(spare)} beside the weights, which holds {room:,} tokens at most"
             )
-        return tokens
+        return replace(plan, tokens=tokens)
 
     @property
     def _weight_bytes(self) -> int:
         return sum(each.backend.weight_bytes for each in self.checkpoints)
-
-    @property
-    def _cache_bytes_per_token(self) -> int:
-        cached = [self.target] if self.options.draft == "self" else self.checkpoints
-        return sum(each.cache_bytes_per_token for each in cached)
 
 
 def _gib(count: int) -> str:

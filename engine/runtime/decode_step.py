@@ -107,7 +107,7 @@ def _chunks(batch: list[ScheduledSequence], proposal: Proposal) -> list[Sequence
             else:
                 chunk.drafted = proposal.lengths[place]
             place += 1
-        chunks.append(chunk)
+        chunks.append(scheduled.table.target.place(chunk, end))
     return chunks
 
 

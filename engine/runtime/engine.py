@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from engine.modeling.backends.base import Model
 from engine.modeling.checkpoint import Checkpoint
-from engine.modeling.forward_batch import blocks_for
 from engine.modeling.model_runner import ModelRunner
 from engine.outputs import Result, Stats
+from engine.runtime.cache_plan import CachePlan
 from engine.runtime.config import EngineConfig
 from engine.runtime.decode_step import DecodeStep
 from engine.runtime.request import Request
@@ -18,7 +18,7 @@ from engine.sampling.gate import Gate
 from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.block_manager import BlockManager
 from engine.scheduling.sequence import Sequence
-from engine.spec_decode.draft_length import LENGTHS, AutoDraftLength
+from engine.spec_decode.draft_length import AutoDraftLength
 from engine.spec_decode.draft_model import DraftModel, SelfDraft
 from engine.spec_decode.early_stop import EarlyStop
 from engine.spec_decode.ngram import NgramDraft
@@ -29,21 +29,21 @@ from engine.system.threads import end_torch_threads_at_each_fork
 class Engine:
     def __init__(self, config: EngineConfig, result_copies: int = 1) -> None:
         end_torch_threads_at_each_fork()
-        target, options = config.target, config.options
+        target = config.target
         for checkpoint in config.checkpoints:
             checkpoint.fetch_weights()
         models = {checkpoint: checkpoint.load() for checkpoint in config.checkpoints}
 
         self.requests = config.request_builder(result_copies)
         self.stats = stats = Stats(config.sampler, target.backend.name)
-        blocks = blocks_for(self.requests.capacity.cache_tokens)
-        block_manager = BlockManager(blocks, options.prefix_cache, config.spare_blocks or blocks)
+        cache = config.cache_plan()
+        block_manager = cache.block_manager(config.spare_tokens)
         gate = Gate(config.sampler, target.vocab_size, stats)
-        kv_cache = target.backend.kv_cache(blocks)
+        kv_cache = target.backend.kv_cache(cache.target_size)
         model, table = target.backend.start(models[target], kv_cache, target.vocab_size)
         runner = ModelRunner(model, kv_cache, table, target.vocab_size, config.device, gate)
 
-        proposer, most, auto = _drafting(config, models, runner, block_manager)
+        proposer, auto = _drafting(config, models, runner, cache, block_manager)
         running, vocabulary = RunningBatch(config.device), self.requests.vocabulary
         step = DecodeStep(runner, proposer, running, vocabulary, config.candidate_window)
         is_serial = not any(each.backend.multiplies_in_torch for each in config.checkpoints)
@@ -51,7 +51,7 @@ class Engine:
             step,
             block_manager,
             config.step_size,
-            most,
+            config.lookahead,
             config.most_verified,
             auto,
             stats,
@@ -120,13 +120,17 @@ class Engine:
 
 
 def _drafting(
-    config: EngineConfig, models: dict[Checkpoint, Model], target: ModelRunner, blocks: BlockManager
-) -> tuple[Proposer | None, int, AutoDraftLength | None]:
-    """The proposer, the most tokens that it may draft in a step, and what chooses among those."""
+    config: EngineConfig,
+    models: dict[Checkpoint, Model],
+    target: ModelRunner,
+    cache: CachePlan,
+    blocks: BlockManager,
+) -> tuple[Proposer | None, AutoDraftLength | None]:
+    """The proposer, and what chooses how many tokens it drafts."""
     early_stop, share = None, 0.0
     if draft := config.draft:
         is_self = config.options.draft == "self"
-        kv_cache = target.kv_cache if is_self else draft.backend.kv_cache(blocks.size)
+        kv_cache = target.kv_cache if is_self else draft.backend.kv_cache(cache.draft_size)
         model, _ = draft.backend.start(models[draft], kv_cache, draft.vocab_size)
         runner = replace(target, model=model, kv_cache=kv_cache, vocab_size=draft.vocab_size)
         is_free_to_read = config.device.type == "cpu" and config.sampler != "cuda"
@@ -134,12 +138,16 @@ def _drafting(
         share = draft.backend.weight_bytes / config.target.backend.weight_bytes
         kind = SelfDraft if is_self else DraftModel
         proposer: Proposer = kind(
-            runner, draft.context, config.step_size.tokens, blocks, early_stop
+            runner,
+            draft.context,
+            config.step_size.tokens,
+            blocks,
+            early_stop,
+            cache.draft.is_bounded,
         )
     elif config.options.draft == "ngram":
         proposer = NgramDraft(config.device)
     else:
-        return None, 0, None
-    if config.draft_tokens is not None:
-        return proposer, config.draft_tokens, None
-    return proposer, LENGTHS[-1], AutoDraftLength(proposer, share, early_stop)
+        return None, None
+    is_auto = config.draft_tokens is None
+    return proposer, AutoDraftLength(proposer, share, early_stop) if is_auto else None

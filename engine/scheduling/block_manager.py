@@ -1,142 +1,125 @@
 """Who holds which blocks of the KV cache. Target and draft use the same block numbers."""
 
-from array import array
-from collections import Counter, OrderedDict
-from dataclasses import dataclass, field
-
 from engine.modeling.forward_batch import BLOCK_SIZE, blocks_for
-from engine.scheduling.prefix_cache import NO_TEXT, Key, PrefixCache
+from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.block_table import BlockTable
+from engine.scheduling.bounded_caches import BoundedCache
+from engine.scheduling.prefix_cache import NO_TEXT, Entry, Key
 from engine.scheduling.sequence import Sequence
 
 
-@dataclass
-class BlockTable:
-    """One sequence's blocks. `reused` and `listed` count its first ones."""
-
-    blocks: "array[int]" = field(default_factory=lambda: array("q"))  # as a batch holds them
-    reused: int = 0  # others computed these
-    listed: int = 0  # the prefix cache knows the text of these
-    name: int = NO_TEXT  # by this name
-    draft_cached: int = 0  # the leading tokens that a draft model's cache holds
-
-    def has_unlisted_block(self, tokens: int) -> bool:
-        """Whether this many tokens fill a block that is not listed yet."""
-        return tokens >= (self.listed + 1) * BLOCK_SIZE
-
-
 class BlockManager:
-    """A block is untouched, free, held by some sequences, or idle: kept for its text alone.
+    """`pool` has the blocks of the layers that keep every token. They name the texts too, so a
+    model with no such layers has them all the same, with no memory behind them.
 
-    Untouched memory is taken only while at most `spare` blocks are idle. Each change is so ordered
-    that Ctrl-C can at worst lose a block, and that is recovered once no sequence is left.
+    Each change is so ordered that Ctrl-C can at worst lose a block, and that is recovered once no
+    sequence is left.
     """
 
-    def __init__(self, blocks: int, shares_prefixes: bool, spare: int) -> None:
-        self.size, self._spare = blocks, spare
-        self.shares_prefixes = shares_prefixes
+    def __init__(self, pool: BlockPool, bounded: list[BoundedCache], shares_prefixes: bool) -> None:
+        self.pool, self._bounded, self._shares_prefixes = pool, bounded, shares_prefixes
+        self.pools = [pool, *(each for cache in bounded for each in cache.pools)]
         self.tables: dict[Sequence, BlockTable] = {}
-        self._start_afresh()
+        self.drafted: set[int] = set()  # a draft model has filled these too
 
     @property
     def held_tokens(self) -> int:
-        return len(self._holders) * BLOCK_SIZE
+        return len(self.pool.holders) * BLOCK_SIZE
 
     def table(self, sequence: Sequence) -> BlockTable:
         if (table := self.tables.get(sequence)) is None:
-            if not self.tables and (self._holders or self._available < self.size):
-                self._start_afresh()
+            if not self.tables and not all(pool.is_whole for pool in self.pools):
+                self.drafted.clear()
+                for pool in self.pools:
+                    pool.start_afresh()
             table = self.tables[sequence] = BlockTable()
         return table
 
     def next_key(self, sequence: Sequence, end: int) -> Key | None:
         """That of its first block that is not listed, if the tokens before `end` fill that."""
-        table = self.table(sequence)
-        if not self.shares_prefixes or not table.has_unlisted_block(end):
-            return None
-        start = table.listed * BLOCK_SIZE
-        return table.name, tuple(sequence.token_ids[start : start + BLOCK_SIZE])
+        return self._key(sequence, self.table(sequence).names, end)
 
     def reuse(self, sequence: Sequence) -> Key | None:
         """Gives a sequence with no blocks of its own all that the prefix cache has of its text.
 
         Returns the key of the block that it could use next.
         """
-        table = self.table(sequence)
-        while key := self.next_key(sequence, sequence.skippable):
-            if (entry := self._prefixes.find(key)) is None:
-                break
-            self._idle.pop(entry.block, None)
-            self._hold(table, entry.block)
-            table.reused = table.listed = len(table.blocks)
-            table.name = entry.name
-            sequence.cached = table.reused * BLOCK_SIZE
-        return key
+        table, end = self.table(sequence), sequence.skippable
+        names, found = [*table.names], list[Entry]()
+        while (key := self._key(sequence, names, end)) and (entry := self.pool.prefixes.find(key)):
+            found.append(entry)
+            names.append(entry.name)
+        if self._shares_prefixes:  # where it parts from earlier texts, and where later ones will
+            table.marks = len(names), end // BLOCK_SIZE
+        while found and not all(
+            x.can_resume(names, table.reused + len(found)) for x in self._bounded
+        ):
+            found.pop()
+        if found:
+            table.blocks.extend(self.pool.hold(entry.block) for entry in found)
+            table.reused = len(table.blocks)
+            table.names, sequence.cached = names[: table.reused], table.reused * BLOCK_SIZE
+            for cache in self._bounded:
+                cache.resume(table)
+        return self.next_key(sequence, end)
 
-    def reserve(self, sequence: Sequence, tokens: int) -> bool:
-        """Gives the sequence room for this many tokens in all, unless too few blocks are left."""
+    def chunk_end(self, sequence: Sequence, end: int, lookahead: int) -> int:
+        """Where its prefill up to `end` must stop in this step."""
+        for cache in self._bounded:
+            end = cache.chunk_end(self.tables[sequence], sequence.cached, end, lookahead)
+        return end
+
+    def reserve(self, sequence: Sequence, end: int, tokens: int) -> bool:
+        """Room for this many tokens in all, and for a step up to `end`, if enough is left."""
         table = self.table(sequence)
-        missing = blocks_for(tokens) - len(table.blocks)
-        if missing > 0 and missing > self._available:
+        if (missing := blocks_for(tokens) - len(table.blocks)) > self.pool.available:
+            return False
+        if not all(x.reserve(table, sequence.cached, end, tokens) for x in self._bounded):
             return False
         for _ in range(missing):
-            self._hold(table, self._take())
+            self.drafted.discard(block := self.pool.take())
+            table.blocks.append(block)
+        table.room = len(table.target.window or table.blocks) * BLOCK_SIZE
         return True
 
     def publish(self, sequence: Sequence) -> None:
         """Lists its whole blocks. Call it once a step has shown that they give sound logits."""
+        if not self._shares_prefixes:
+            return
         table = self.tables[sequence]
+        listed = len(table.names)
         while key := self.next_key(sequence, sequence.cached):
-            table.name = self._prefixes.add(key, table.blocks[table.listed]).name
-            table.listed += 1
+            table.names.append(self.pool.prefixes.add(key, table.blocks[len(table.names)]).name)
+        for cache in self._bounded:
+            cache.publish(table, listed)
 
     def release(self, sequence: Sequence) -> None:
-        """The next owner writes each slot before it reads it, so nothing needs clearing."""
         sequence.cached = 0
         table = self.tables.pop(sequence, BlockTable())
         if sequence.finish_reason == "error":
             self._withdraw(table)
         for block in reversed(table.blocks):  # so that a text is evicted from its end
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
-                if block in self._prefixes:
-                    self._idle[block] = None
-                else:
-                    self._free.append(block)
+            self.pool.release(block)
+        for cache in self._bounded:
+            cache.release(table)
 
-    @property
-    def _available(self) -> int:
-        return self.size - self._touched + len(self._free) + len(self._idle)
-
-    def _start_afresh(self) -> None:
-        self._prefixes = PrefixCache()
-        self.drafted: set[int] = set()  # a draft model has filled these too
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._free: list[int] = []
-        self._holders: Counter[int] = Counter()
-        self._touched = 0
-
-    def _hold(self, table: BlockTable, block: int) -> None:
-        self._holders[block] += 1
-        table.blocks.append(block)
-
-    def _take(self) -> int:
-        if self._free:
-            block = self._free.pop()
-        elif self._touched < self.size and len(self._idle) <= self._spare:
-            block = self._touched
-            self._touched += 1
-        else:
-            block, _ = self._idle.popitem(last=False)
-            self._prefixes.remove(block)
-        self.drafted.discard(block)
-        return block
+    def _key(self, sequence: Sequence, names: list[int], end: int) -> Key | None:
+        start = len(names) * BLOCK_SIZE
+        if not self._shares_prefixes or start + BLOCK_SIZE > end:
+            return None
+        return names[-1] if names else NO_TEXT, tuple(
+            sequence.token_ids[start : start + BLOCK_SIZE]
+        )
 
     def _withdraw(self, failed: BlockTable) -> None:
         """Nothing that a failed sequence wrote is read again: those who share it start over."""
         self.drafted.difference_update(failed.blocks)
-        own = set(failed.blocks[failed.reused :])
-        for block in own:
-            self._prefixes.remove(block)
-        for other in [each for each, table in self.tables.items() if own & {*table.blocks}]:
-            self.release(other)
+        for block in failed.blocks[failed.reused :]:
+            self.pool.prefixes.remove(block)
+        own = {*failed.names[failed.reused :]}
+        for cache in self._bounded:
+            for name in own:
+                cache.pools[0].unlist(name)
+        for other, table in [*self.tables.items()]:
+            if own.intersection(table.names[: table.reused]):
+                self.release(other)

@@ -4,9 +4,10 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from engine.modeling.forward_batch import BLOCK_SIZE, StepSize
+from engine.modeling.forward_batch import StepSize
 from engine.outputs import Stats
-from engine.scheduling.block_manager import BlockManager, BlockTable
+from engine.scheduling.block_manager import BlockManager
+from engine.scheduling.block_table import BlockTable
 from engine.scheduling.prefix_cache import Key
 from engine.scheduling.sequence import Sequence
 
@@ -61,11 +62,15 @@ class Scheduler:
                 scored = sequence.positions_to_score(end)
                 if (to_score := to_score - len(scored)) < 0 and scored:  # the step is full
                     end, budget = max(scored.stop + to_score, start + 1), 0
+            if end - start > 1 or end < known:
+                if draft_tokens and sequence.generated:  # it was preempted: draft as it would have
+                    end = min(end, known - 1)
+                end = blocks.chunk_end(sequence, end, draft_tokens)
             samples = end == known and room > 0
             # A step yields one token more than it drafts, and all of them must have room.
             lookahead = min(draft_tokens, room - 1) if draft_tokens and samples else 0
-            has_room = known + lookahead <= len(table.blocks) * BLOCK_SIZE
-            if not has_room and not self._make_room(sequence, known + lookahead):
+            tokens = known + lookahead
+            if tokens > table.room and not self._make_room(sequence, end + lookahead, tokens):
                 # If it was alone, Ctrl-C has lost a block, which a new start recovers.
                 return batch or self.schedule(draft_tokens)
             if begins:
@@ -92,9 +97,9 @@ class Scheduler:
             self._running.append(sequence)
         return sequence is not None
 
-    def _make_room(self, sequence: Sequence, tokens: int) -> bool:
+    def _make_room(self, sequence: Sequence, end: int, tokens: int) -> bool:
         """False if the sequence is the youngest, and so has to wait itself."""
-        while not self._block_manager.reserve(sequence, tokens):
+        while not self._block_manager.reserve(sequence, end, tokens):
             # A stream that is not being read yields first, and catches up if it is read again.
             paused = next(
                 (other for other in [*self._block_manager.tables] if other not in self._running),

@@ -16,6 +16,8 @@ from engine.spec_decode.early_stop import EarlyStop
 from engine.spec_decode.proposal import Proposal, Proposer
 from engine.structured.bitmask import as_bitmask, masks_along
 
+RING_CHUNK_TOKENS = 256  # the most of one sequence in a pass, where windows go round a ring
+
 
 class DraftModel(Proposer):
     guesses: tuple[float, ...] = (0.75,)
@@ -27,8 +29,11 @@ class DraftModel(Proposer):
         step_tokens: int,
         blocks: BlockManager,
         early_stop: EarlyStop | None,
+        is_bounded: bool,
     ) -> None:
-        """With `early_stop`, reading what it samples costs no wait."""
+        """With `early_stop`, reading what it samples costs no wait. If it `is_bounded`, it has
+        windows or recurrent state, which no other sequence can fill for this one."""
+        self._is_bounded = is_bounded
         self._runner, self._context, self._step_tokens = runner, context, step_tokens
         self._blocks, self._early_stop = blocks, early_stop
 
@@ -38,7 +43,8 @@ class DraftModel(Proposer):
     def lag(self, batch: list[ScheduledSequence]) -> int:
         self._share_blocks(batch)
         lacking = sum(each.end - each.table.draft_cached for each in batch)
-        return min(lacking, self._blocks.held_tokens)  # a shared block is read once
+        # A shared block is read once.
+        return lacking if self._is_bounded else min(lacking, self._blocks.held_tokens)
 
     def propose(
         self, batch: list[ScheduledSequence], running: RunningBatch, readback: Readback
@@ -87,7 +93,7 @@ class DraftModel(Proposer):
 
     def _share_blocks(self, batch: list[ScheduledSequence]) -> None:
         """Lists the blocks that each has filled for the draft, and skips those that others have."""
-        for table in (each.table for each in batch):
+        for table in () if self._is_bounded else (each.table for each in batch):
             filled = table.draft_cached // BLOCK_SIZE
             self._blocks.drafted.update(table.blocks[:filled])
             while table.blocks[filled] in self._blocks.drafted:
@@ -99,23 +105,34 @@ class DraftModel(Proposer):
         while True:
             self._share_blocks(batch)
             chunks, budget = dict[int, SequenceChunk](), self._step_tokens
-            for scheduled in batch:
-                start = scheduled.table.draft_cached
-                end = min(scheduled.end - 1, start + budget) // BLOCK_SIZE * BLOCK_SIZE
-                first = scheduled.table.blocks[start // BLOCK_SIZE]
-                if end - start >= BLOCK_SIZE and first not in chunks:
-                    chunks[first] = self._known_chunk(scheduled, end, sampled=0)
+            for place, scheduled in enumerate(batch):
+                table = scheduled.table
+                start, most = (
+                    table.draft_cached,
+                    RING_CHUNK_TOKENS if table.draft.window else budget,
+                )
+                end = min(scheduled.end - 1, start + min(most, budget)) // BLOCK_SIZE * BLOCK_SIZE
+                key = place if self._is_bounded else table.blocks[start // BLOCK_SIZE]
+                if end - start >= BLOCK_SIZE and key not in chunks:
+                    chunks[key] = self._placed(scheduled, self._known_chunk(scheduled, end, 0), end)
                     budget -= end - start
             if not chunks:
                 return
             self._runner.forward([*chunks.values()])
 
     def _next_chunk(self, scheduled: ScheduledSequence, count: int) -> SequenceChunk:
-        if not count:
-            return self._known_chunk(scheduled, scheduled.end, sampled=1)
         table = scheduled.table
-        table.draft_cached += 1
-        return SequenceChunk([], table.draft_cached - 1, table.blocks, sampled=1, drafted=1)
+        if count:
+            chunk = SequenceChunk([], table.draft_cached, table.blocks, sampled=1, drafted=1)
+            table.draft_cached += 1
+        else:
+            chunk = self._known_chunk(scheduled, scheduled.end, sampled=1)
+        return self._placed(scheduled, chunk, scheduled.end)
+
+    def _placed(
+        self, scheduled: ScheduledSequence, chunk: SequenceChunk, known: int
+    ) -> SequenceChunk:
+        return scheduled.table.draft.place(chunk, known)
 
     def _known_chunk(self, scheduled: ScheduledSequence, end: int, sampled: int) -> SequenceChunk:
         start, scheduled.table.draft_cached = scheduled.table.draft_cached, end
@@ -129,7 +146,8 @@ class DraftModel(Proposer):
 class SelfDraft(DraftModel):
     """A copy of the target that works in the target's cache, so it never reads a prompt.
 
-    It writes only the slots of this step's tokens, which the target writes again before it reads.
+    It writes only the slots of this step's tokens, which the target writes again before it reads,
+    and it settles only tokens that the target has computed.
     """
 
     guesses: tuple[float, ...] = (0.95,)
@@ -143,3 +161,8 @@ class SelfDraft(DraftModel):
     def _catch_up(self, batch: list[ScheduledSequence]) -> None:
         for scheduled in batch:
             scheduled.table.draft_cached = scheduled.sequence.cached
+
+    def _placed(
+        self, scheduled: ScheduledSequence, chunk: SequenceChunk, known: int
+    ) -> SequenceChunk:
+        return scheduled.table.target.place(chunk, scheduled.sequence.cached)

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from engine.modeling.backends.cuda.kv_cache import TritonKVCache
+from engine.modeling.cache_spec import AttentionParams, CacheSize, KVShape
 from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
-from engine.modeling.kv_cache import AttentionParams, KVShape, TorchKVCache
+from engine.modeling.kv_cache import TorchKVCache
+from tests import tiny
 
 TABLES = [[7, 2, 9, 0, 11, 5], [3, 10], [6]]
 STEPS = [(70, 17, 1), (71, 21, 2), (90, 22, 3)]  # each sequence's length after each pass
@@ -39,7 +41,9 @@ def sequences(shape, group, dtype):
 def paged(kind, inputs, shape, params):
     """Each sequence's results, fed in STEPS over a cache that starts as NaN."""
     device = "cuda" if kind is TritonKVCache else "cpu"
-    attention = kind([shape], 12, inputs[0][0].dtype, torch.device(device))
+    attention = kind(
+        tiny.cache_spec(shape), CacheSize(12), inputs[0][0].dtype, torch.device(device)
+    )
     attention.keys[0].fill_(torch.nan), attention.values[0].fill_(torch.nan)
     passes = []
     for starts, ends in zip([(0, 0, 0), *STEPS], STEPS, strict=False):
@@ -91,7 +95,7 @@ def test_a_long_context_has_the_same_bits_in_one_program_and_in_one_a_split(gpu,
     qkv = (
         torch.randn(3, length, 1, 64, generator=torch.Generator().manual_seed(0)).bfloat16().cuda()
     )
-    cache = TritonKVCache([shape], 600, qkv.dtype, qkv.device)
+    cache = TritonKVCache(tiny.cache_spec(shape), CacheSize(600), qkv.dtype, qkv.device)
 
     def attend(start, end):
         batch = ForwardBatch.of(

@@ -13,8 +13,9 @@ from triton.runtime.jit import JITFunction
 from engine.modeling.architectures import graph_of
 from engine.modeling.backends.base import LoadConfig
 from engine.modeling.backends.cuda import backend, distinct
-from engine.modeling.forward_batch import STEP_SIZES, ForwardBatch, SequenceChunk
-from engine.modeling.weights import Weight
+from engine.modeling.cache_spec import CacheSize
+from engine.modeling.forward_batch import STEP_SIZES, ForwardBatch, SequenceChunk, StateSpan
+from engine.modeling.weights.weight import Weight
 from tests import fake_gpu
 from tests.fake_gpu.tensors import GPU, plain_torch
 
@@ -28,6 +29,15 @@ MODELS = {
     "qwen3": {"model_type": "qwen3", "num_key_value_heads": 8, "intermediate_size": 12_288},
     "mistral": {"model_type": "mistral"},
     "gpt2": {"model_type": "gpt2"},
+    "gemma2": {"model_type": "gemma2"},
+    "gemma4": {"model_type": "gemma4_text", "num_key_value_heads": 1, "num_kv_shared_layers": 12}
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8}
+    | {"moe_intermediate_size": 704, "final_logit_softcapping": 30.0},
+    "gpt_oss": {"model_type": "gpt_oss", "num_hidden_layers": 4, "num_local_experts": 32},
+    "lfm2": {"model_type": "lfm2", "full_attn_idxs": [2, 5]},
+    "ministral3": {"model_type": "ministral3"},
+    "phi3": {"model_type": "phi3", "partial_rotary_factor": 0.75},
+    "qwen3_5": {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 4},
 }
 USUAL = [(80, "8B", "bfloat16"), (90, "8B", "bfloat16")]
 OTHERS = [(chip, model, "bfloat16") for chip in (80, 90) for model in [*MODELS][1:]]
@@ -68,18 +78,21 @@ def compiled(chip, monkeypatch, capsys, tmp_path):
 )
 def test_every_kernel_compiles_at_load_and_fits_the_chip(compiled, monkeypatch, chip, model, dtype):
     graph, _ = distinct.distinct_layers(graph_of(AutoConfig.for_model(**MODELS[model])))
-    weights = {x: Weight(spec.shape, None, lambda _: None) for x, spec in graph.weights.items()}
+    weights = {x: Weight.of(torch.zeros(()).expand(y.shape)) for x, y in graph.weights.items()}
     monkeypatch.setattr(backend, "open_weights", lambda *_: (weights, None))
     load = LoadConfig(GPU, step_size=STEP_SIZES["large cuda" if SHARED_KIB[chip] > 99 else "cuda"])
     cuda = backend.CudaBackend(graph, load, getattr(torch, dtype), 1024)
-    cache, (program, _) = cuda.kv_cache(64), cuda.load(SimpleNamespace(fetch_weights=list))
+    spec = graph.cache_spec
+    size = CacheSize(64, 64 * bool(spec.window), 2 * spec.has_state, lookahead=4)
+    cache, (program, _) = cuda.kv_cache(size), cuda.load(SimpleNamespace(fetch_weights=list), None)
     forward, logprob_table = cuda.start(program, cache, cuda.vocab_size)
 
     at_load = len(compiled)
     for chunks, tokens, sampled in BATCHES:
-        batch = ForwardBatch.of(
-            [SequenceChunk([0] * tokens, 0, range(64), sampled)] * chunks, 1, GPU
-        )
+        chunk = SequenceChunk([0] * tokens, 0, range(64), sampled)
+        chunk.window_blocks = range(size.window_blocks)
+        chunk.state = StateSpan(1, 0, tokens) if spec.has_state else None
+        batch = ForwardBatch.of([chunk] * chunks, 1, GPU)
         logprob_table(forward(batch, cache), batch.positions, batch.token_ids, sampled)
     assert len(compiled) == at_load
 

@@ -15,7 +15,7 @@ from engine.modeling.forward_batch import STEP_SIZES, StepSize
 from engine.options.engine import EngineOptions
 from engine.runtime.config import EngineConfig
 from engine.sampling import cuda
-from tests import fake_gpu, tiny
+from tests import fake_gpu, families, tiny
 
 SIZES = {"vocab_size": 50, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 16}
 FAMILIES = {
@@ -74,6 +74,44 @@ def test_a_family_gives_the_cpus_tokens_and_the_same_bits_however_it_is_run(
     firsts = [[x.outputs[0].logprobs[0].popitem()[1].logprob for x in y] for y in (drafted, on_cpu)]
     assert firsts[0] == pytest.approx(firsts[1], abs=1e-4 if dtype == torch.float32 else 0.2)
     assert dtype != torch.float32 or tiny.ids(drafted) == tiny.ids(on_cpu)
+
+
+def newer(name, folder, dtype=torch.float32):
+    sizes = SIZES | {"num_key_value_heads": 1, "intermediate_size": 24, "head_dim": 8}
+    network = families.model(name, **sizes).to(dtype)
+    return network, families.save(name, network, folder)
+
+
+USUAL = "gemma4", "gpt_oss", "ministral3", "qwen3_5_moe"
+NEWER = [
+    pytest.param(x, marks=() if x in USUAL else pytest.mark.exhaustive) for x in families.FAMILIES
+]
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_a_newer_family_has_transformers_logprobs(gpu, tmp_path, name):
+    network, folder = newer(name, tmp_path)
+    llm = LLM(folder, **LOAD)
+    assert llm.stats.model_backend == "cuda"
+    assert families.distance(llm, network, LONG[: 34 if gpu else 300], 2) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3_5", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("gpt_oss", "lfm2"))],
+)
+def test_windows_and_recurrent_state_keep_their_bits_through_drafts_and_prefix_hits(
+    gpu, tmp_path, name
+):
+    _, folder = newer(name, tmp_path, torch.bfloat16)
+    texts = [LONG[: 17 if name == "qwen3_5" else 35], [8, 9, 8, 7, 8]]
+    params = SamplingParams(seed=1, max_tokens=6, allowed_token_ids=[7, 8, 9], logprobs=2)
+    llm = LLM(folder, draft="ngram", draft_tokens=2, **LOAD)
+    drafted = bits(llm.generate(texts, params))
+    assert 0 < llm.stats.accepted_tokens < llm.stats.drafted_tokens
+    llm._engine.loop.draft_tokens = 0
+    assert bits([llm.generate([text], params)[0] for text in texts]) == drafted
+    assert llm.stats.reused_tokens >= 16
 
 
 @pytest.mark.parametrize("draft", ["poor", pytest.param("ngram", marks=pytest.mark.exhaustive)])

@@ -13,10 +13,12 @@ from engine import LLM, SamplingParams
 from engine.modeling.architectures import graph_of
 from engine.modeling.backends.cuda import check, distinct, first_use, graphs, kv_cache, tiles
 from engine.modeling.backends.cuda.first_use import run_child
+from engine.modeling.backends.cuda.kernels import recurrent
 from engine.options.engine import EngineOptions
 from engine.runtime.config import EngineConfig
 from tests import fake_gpu, tiny
-from tests.cuda.test_engine import saved
+from tests.cuda.test_engine import newer, saved
+from tests.families import FAMILIES
 
 
 @pytest.fixture
@@ -40,6 +42,19 @@ def test_sound_kernels_pass(checking, folder):
     assert isinstance(
         tiny.runner_of(LLM(folder, model_backend="reference")).kv_cache, kv_cache.TritonKVCache
     )
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.exhaustive
+def test_sound_kernels_pass_on_each_newer_family(checking, tmp_path, name):
+    assert backend_of(newer(name, tmp_path)[1], dtype="bfloat16", max_model_len=34) == "cuda"
+
+
+@pytest.mark.exhaustive
+def test_a_recurrence_that_replays_nothing_fails_the_check(checking, tmp_path, monkeypatch):
+    rewritten(monkeypatch, recurrent, "delta_rule", "range(since, end)", "range(start, end)")
+    with pytest.raises(ValueError, match=r"a replay of .* differs"):
+        backend_of(newer("qwen3_5", tmp_path)[1], model_backend="cuda", max_model_len=34)
 
 
 def after(patch, owner, name, spoil):
@@ -194,5 +209,5 @@ def test_where_triton_cannot_run_auto_says_why(fake, folder, monkeypatch, lack, 
 def test_the_checked_model_keeps_each_distinct_layer_once():
     config = AutoConfig.for_model("qwen2", use_sliding_window=True, max_window_layers=20)
     cut, _ = distinct.distinct_layers(graph_of(config))
-    assert [layer.params.window for layer in cut.attention_layers] == [None, 4096, 4096]
+    assert [layer.params.window for layer in cut.cache_spec.layers] == [None, 4096, 4096]
     assert sum("down_proj" in name for name in cut.weights) == 1

@@ -6,14 +6,20 @@ import pytest
 import scipy
 import torch
 
-from engine.modeling import graph as g
+from engine.modeling import ops
 from engine.modeling.backends.cuda.check import random_weights
 from engine.modeling.backends.cuda.kv_cache import TritonKVCache
 from engine.modeling.backends.cuda.logprobs import logprob_table
 from engine.modeling.backends.cuda.program import Program
 from engine.modeling.backends.reference import Interpreter
+from engine.modeling.cache_spec import (
+    AttentionParams,
+    CacheSize,
+    KVShape,
+)
 from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
-from engine.modeling.kv_cache import AttentionParams, TorchKVCache
+from engine.modeling.graph import Graph
+from engine.modeling.kv_cache import TorchKVCache
 from tests.fake_gpu.tensors import GPU
 
 CPU = torch.device("cpu")
@@ -22,29 +28,32 @@ CHUNKS = [SequenceChunk(range(3, 21), 0, [2, 0], 2, range(4, 7)), SequenceChunk(
 
 
 def gpt2_like():
-    x = g.Embedding("places", 30, 75, by_position=True, residual=g.Embedding("words", 21, 75))
-    normed = g.Norm(x, "norm", 75, 1e-5, is_layer_norm=True)
-    wide = g.Linear(normed, {"wide": 130}, has_bias=True, activation="gelu_tanh")
-    return g.Linear(wide, {"narrow": 75}, has_bias=True, residual=x)
+    x = ops.Embedding("places", 30, 75, by_position=True, residual=ops.Embedding("words", 21, 75))
+    normed = ops.Norm(x, "gains", 75, 1e-5, "shifts")
+    wide = ops.Linear(normed, {"wide": 130}, has_bias=True, activation="gelu_tanh")
+    return ops.Linear(wide, {"narrow": 75}, has_bias=True, residual=x)
 
 
 def llama_like():
-    x, angles = g.Embedding("words", 21, 70), g.Angles([1, 0.3, 0.1, 1e-2, 1e-3], 1.2)
-    query, key, value = g.split(g.Linear(x, {"q": 60, "k": 20, "v": 20}), 60, 20, 20)
-    query, key = g.Rotary(g.Norm(query, "q_norm", 10, 1e-6), angles), g.Rotary(key, angles)
-    mixed = g.Attention(query, key, value, 0, 2, AttentionParams(0.3))
-    return g.Linear(mixed, {"gate": 67, "up": 67}, has_bias=True, activation="swiglu")
+    x, angles = ops.Embedding("words", 21, 70), ops.Angles([1, 0.3, 0.1, 1e-2, 1e-3], 1.2)
+    query, key, value = ops.split(ops.Linear(x, {"q": 60, "k": 20, "v": 20}), 60, 20, 20)
+    query, key = (
+        ops.Rotary(ops.Norm(query, "q_norm", 10, 1e-6), angles, 10),
+        ops.Rotary(key, angles, 10),
+    )
+    mixed = ops.Attention(query, key, value, 0, KVShape(2, 10, 10), AttentionParams(0.3))
+    return ops.Linear(mixed, {"gate": 67, "up": 67}, has_bias=True, activation="swiglu")
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("body", [gpt2_like, llama_like])
 def test_every_operation_gives_the_references_result(gpu, body, dtype):
-    graph = g.Graph([g.Linear(g.Select(body()), {"head": 37})])
+    graph = Graph([ops.Linear(ops.Select(body()), {"head": 37})])
     weights = random_weights(graph, dtype, CPU)
-    plain = TorchKVCache(graph.kv_shapes, 3, torch.float32, CPU)
+    plain = TorchKVCache(graph.cache_spec, CacheSize(3), torch.float32, CPU)
     reference = Interpreter(graph, weights, torch.float32, CPU)
     (expected,) = reference.run(ForwardBatch.of(CHUNKS, 21, CPU), plain)
-    cache = TritonKVCache(graph.kv_shapes, 3, dtype, GPU)
+    cache = TritonKVCache(graph.cache_spec, CacheSize(3), dtype, GPU)
     ours = Program(graph, weights, dtype, GPU, 64)(ForwardBatch.of(CHUNKS, 21, GPU), cache).cpu()
     assert ours.shape == (6, 37)
     assert (ours - expected).norm() < TOLERANCES[dtype] * expected.norm()

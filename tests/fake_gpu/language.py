@@ -128,6 +128,10 @@ def _reduction(function):
 max, min, sum = map(_reduction, (np.fmax, np.fmin, np.add))
 
 
+def cumsum(x, axis):
+    return Tile(np.cumsum(x.data, axis, x.data.dtype), x.dtype)
+
+
 def range(*bounds, loop_unroll_factor=1):
     return map(_tile, builtins.range(*bounds))
 

@@ -4,22 +4,28 @@ import itertools
 
 import torch
 
-from engine.modeling import graph as g
+from engine.modeling import ops
 from engine.modeling.backends.cpu.kv_cache import CpuKVCache
 from engine.modeling.backends.cpu.matrix import Packer
 from engine.modeling.backends.cpu.program import Program
 from engine.modeling.backends.reference import Interpreter
+from engine.modeling.cache_spec import (
+    CacheSize,
+    KVShape,
+)
 from engine.modeling.forward_batch import ForwardBatch, SequenceChunk, blocks_for
-from engine.modeling.kv_cache import KVShape, TorchKVCache
-from engine.modeling.weights import Weight
+from engine.modeling.graph import Graph
+from engine.modeling.kv_cache import TorchKVCache
+from engine.modeling.weights.weight import Weight
 from engine.system.pages import Arena
+from tests import tiny
 
 CPU = torch.device("cpu")
 
 
 def compiled(op, tensors, inputs=(), dtype=None, backend="cpu"):
     """A function of the inputs. `tensors` are the weights, in the order that `op` names them."""
-    graph = g.Graph([op], list(inputs))
+    graph = Graph([op], list(inputs))
     weights = dict(zip(graph.weights, map(Weight.of, tensors), strict=True))
     if backend == "reference":
         program = Interpreter(graph, weights, torch.float32, CPU)
@@ -29,20 +35,24 @@ def compiled(op, tensors, inputs=(), dtype=None, backend="cpu"):
 
 
 def linear(weights, dtype, biases=None, activation=None, backend="cpu"):
-    x = g.Input(weights.shape[1])
-    op = g.Linear(x, {"a": len(weights)}, biases is not None, activation)
+    x = ops.Input(weights.shape[1])
+    op = ops.Linear(x, {"a": len(weights)}, biases is not None, activation)
     return compiled(op, [weights] if biases is None else [weights, biases], [x], dtype, backend)
 
 
 def norm(width, gains, shifts, epsilon, backend="cpu"):
-    x = g.Input(width)
-    op = g.Norm(x, "a", len(gains), epsilon, shifts is not None)
+    x = ops.Input(width)
+    op = ops.Norm(x, "gains", len(gains), epsilon, None if shifts is None else "shifts")
     return compiled(op, [gains] if shifts is None else [gains, shifts], [x], backend=backend)
 
 
 def rotary(width, frequencies, scale, backend="cpu"):
-    x = g.Input(width)
-    op = g.Rotary(g.Linear(x, {"copy": width}), g.Angles(frequencies.tolist(), scale))
+    x = ops.Input(width)
+    op = ops.Rotary(
+        ops.Linear(x, {"copy": width}),
+        ops.Angles(frequencies.tolist(), scale),
+        2 * len(frequencies),
+    )
     return compiled(op, [torch.eye(width)], [x], backend=backend)
 
 
@@ -53,21 +63,23 @@ def batch_of(*chunks):
 class Texts:
     """Queries, keys and values of a few sequences, whose blocks lie scattered."""
 
-    def __init__(self, lengths, shape, group):
+    def __init__(self, lengths, shape, group, window=None):
         order = iter(torch.randperm(sum(map(blocks_for, lengths))).tolist())
         self.tables = [list(itertools.islice(order, blocks_for(length))) for length in lengths]
-        self.blocks, self.shapes = sum(map(len, self.tables)), [KVShape(1, 3, 5), shape]
+        self.size = CacheSize(sum(map(len, self.tables)))
+        self.spec = tiny.cache_spec(KVShape(1, 3, 5), shape, window=window)
         heads, key_size, value_size = shape
         sizes = (heads * group, key_size), (heads, key_size), (heads, value_size)
         self.numbers = [[torch.randn(length, *size) for size in sizes] for length in lengths]
 
     def native(self):
-        cache = CpuKVCache(self.shapes, self.blocks)
-        cache.blocks.fill_(torch.nan)  # as a failed request might leave it
+        cache = CpuKVCache(self.spec, self.size)
+        for blocks in (cache.memory.blocks, cache.memory.window_blocks):
+            blocks.fill_(torch.nan)  # as a failed request might leave them
         return cache
 
     def reference(self):
-        return TorchKVCache(self.shapes, self.blocks, torch.float32, CPU)
+        return TorchKVCache(self.spec, self.size, torch.float32, CPU)
 
     def attend(self, cache, params, chunk):
         """Feeds `chunk` tokens of every sequence at a time, and returns all results in order."""

@@ -8,15 +8,17 @@ from transformers.models.llama import modeling_llama
 from transformers.pytorch_utils import Conv1D
 
 from engine import SamplingParams
-from engine.modeling import graph as g
-from engine.modeling.architectures import graph_of, llama
+from engine.modeling.architectures import graph_of
 from engine.modeling.backends.cpu.kv_cache import CpuKVCache
 from engine.modeling.backends.cpu.matrix import Packer
 from engine.modeling.backends.cpu.program import Program
 from engine.modeling.backends.reference import Interpreter
+from engine.modeling.cache_spec import (
+    CacheSize,
+)
 from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
 from engine.modeling.kv_cache import TorchKVCache
-from engine.modeling.weights import open_weights
+from engine.modeling.weights.loader import open_weights
 from engine.options.engine import EngineOptions
 from engine.runtime.config import EngineConfig
 from engine.system import native
@@ -108,13 +110,6 @@ def test_a_config_that_no_definition_covers_goes_to_transformers(tmp_path, famil
             tiny.load(tmp_path, model_backend=asked)
 
 
-def test_a_definition_that_selects_no_rows_for_its_head_is_refused(target, monkeypatch):
-    x = g.Embedding("model.embed_tokens", tiny.VOCAB_SIZE, 32)
-    monkeypatch.setattr(llama, "define", lambda _: g.Graph([g.Linear(x, {"lm_head": 259}), x]))
-    with pytest.raises(ValueError, match="no Select before the head"):
-        tiny.load(target)
-
-
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
 def test_every_build_gives_transformers_logits(tmp_path, family):
@@ -132,8 +127,8 @@ def test_a_pass_returns_hidden_states_beside_its_logits(tmp_path):
     program = Program(graph, Packer(weights, None, Arena()))
     interpreter = Interpreter(graph, weights, torch.float32, CPU)
     for _, hidden in [
-        program.run(batch, CpuKVCache(graph.kv_shapes, 3).blocks),
-        interpreter.run(batch, TorchKVCache(graph.kv_shapes, 3, torch.float32, CPU)),
+        program.run(batch, CpuKVCache(graph.cache_spec, CacheSize(3)).memory),
+        interpreter.run(batch, TorchKVCache(graph.cache_spec, CacheSize(3), torch.float32, CPU)),
     ]:
         torch.testing.assert_close(hidden, seen[0][0, -3:], rtol=1e-4, atol=1e-4)
 
@@ -173,7 +168,7 @@ def test_a_16_bit_dtype_keeps_the_cpu_backend_and_its_int8(target):
     assert (llm.stats.model_backend, llm.stats.accepted_tokens > 0) == ("cpu", True)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "opt", "phi3"])
+@pytest.mark.parametrize("family", ["gpt2", "opt", "gpt_neox"])
 def test_on_a_cpu_transformers_leaves_no_linear_layer_to_torch(tmp_path, family):
     changes = {"activation_function": "relu", "ffn_dim": 64, "word_embed_proj_dim": 32}
     (model,) = tiny.runner_of(tiny.load(saved(tmp_path, family, **changes))).model.args

@@ -35,16 +35,6 @@ def add_weights(folder, more):
     save_file({name: each.clone() for name, each in load_file(path).items()} | more, path)
 
 
-@pytest.mark.parametrize("is_alone", [False, True])
-def test_an_adapter_is_refused_as_one(folder, is_alone):
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    (folder / "adapter_model.safetensors").touch()
-    if is_alone:
-        (folder / "config.json").unlink()
-    with pytest.raises(ValueError, match="it is an adapter"):
-        tiny.load(folder)
-
-
 @BOTH_LOADERS
 def test_weights_that_the_config_has_no_place_for_are_named(folder, activation):
     edit_config(folder, hidden_act=activation)

@@ -9,18 +9,22 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import snapshot_download
 
-from engine import SamplingParams
+from engine import LLM, SamplingParams
+from engine.options.engine import EngineOptions
+from engine.runtime.config import EngineConfig
 from tests import tiny
+from tests.modeling.test_adapters import tuned
 
 COMMIT = "1" * 40
 SEEDED = SamplingParams(seed=1, max_tokens=9)
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Every name has the server's folder."""
+    """Every name has the server's folder, unless it has one of its own."""
 
     def do_GET(self):
-        folder, path = self.server.folder, self.path.partition("?")[0]
+        path, named = self.path.partition("?")[0], self.server.folders.items()
+        folder = next((own for name, own in named if name in path), self.server.folder)
         files = {each.name: each.read_bytes() for each in folder.iterdir()}
         tags = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         status, headers, name = 200, {"X-Repo-Commit": COMMIT}, path.rpartition("/")[2]
@@ -52,7 +56,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def hub(folder, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder = folder
+        server.folder, server.folders = folder, {}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         where = {
             "endpoint": f"http://127.0.0.1:{server.server_port}",
@@ -60,7 +64,7 @@ def hub(folder, tmp_path, monkeypatch):
         }
         ours = partial(snapshot_download, token=False, **where)
         monkeypatch.setattr("engine.modeling.hub.snapshot_download", ours)
-        yield
+        yield server
         server.shutdown()
 
 
@@ -84,10 +88,15 @@ def test_shards_load(folder, plain):
     assert tiny.load("a/b").generate("Hi", SEEDED) == plain.generate("Hi", SEEDED)
 
 
-def test_an_adapter_is_refused(folder):
-    (folder / "adapter_config.json").write_text("{}")
-    with pytest.raises(ValueError, match="it is an adapter"):
-        tiny.load("a/b")
+def test_an_adapter_and_its_base_load_by_name(folder, tmp_path, hub):
+    tuned(folder, adapter := tmp_path / "adapter", target_modules="all-linear")
+    expected = tiny.load(adapter).generate("Hi", SEEDED)
+    tiny.edit_config(adapter, "adapter_config.json", base_model_name_or_path="a/b")
+    hub.folders["a/tuned"] = adapter
+    for options in ({"model": "a/tuned"}, {"model": "a/b", "adapter": "a/tuned"}):
+        both = EngineConfig(EngineOptions(**options)).target.revision()
+        assert both == f"{COMMIT}+{COMMIT}"
+        assert LLM(**options, revision=both).generate("Hi", SEEDED) == expected
 
 
 def test_a_tokenizer_gets_the_repairs_that_transformers_makes_by_name(folder, plain, monkeypatch):

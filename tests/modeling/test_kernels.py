@@ -6,10 +6,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from engine.modeling import graph as g
+from engine.modeling import ops
 from engine.modeling.backends.cpu.program import Program
+from engine.modeling.cache_spec import (
+    AttentionParams,
+    KVShape,
+)
 from engine.modeling.forward_batch import BLOCK_SIZE, SequenceChunk
-from engine.modeling.kv_cache import AttentionParams, KVShape
 from tests.exact import bits, threads
 from tests.modeling.kernel_calls import Texts, batch_of, compiled, linear, norm, rotary
 
@@ -71,8 +74,8 @@ def test_a_linear_layer_applies_its_activation_and_adds_to_the_residual(dtype, b
     ours = linear(weights, dtype, biases, "swiglu", backend)(x)
     assert_close(ours, functional.silu(plain[:, :37]) * plain[:, 37:], 1e-4)
 
-    given = g.Input(50)
-    twice = g.Linear(given, {"a": 74}, True, residual=g.Linear(given, {"a": 74}, True))
+    given = ops.Input(50)
+    twice = ops.Linear(given, {"a": 74}, True, residual=ops.Linear(given, {"a": 74}, True))
     assert_close(compiled(twice, [weights, biases], [given], dtype, backend)(x), 2 * plain)
 
 
@@ -101,18 +104,18 @@ def test_int8_gives_the_same_bits_without_vnni_and_never_saturates(monkeypatch):
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_a_matrix_may_be_joined_from_parts_and_from_transposed_tensors(dtype):
     weights, biases, x = random_weights(74, 90, dtype), torch.randn(74), torch.randn(3, 90)
-    given, sizes = g.Input(90), {"a": 3, "b": 37, "c": 34}
+    given, sizes = ops.Input(90), {"a": 3, "b": 37, "c": 34}
     parts = (each.split([*sizes.values()]) for each in (weights.T.contiguous().T, biases))
     tensors = itertools.chain(*zip(*parts, strict=True))
     with threads(3):
-        joined = compiled(g.Linear(given, sizes, True, "swiglu"), tensors, [given], dtype)
+        joined = compiled(ops.Linear(given, sizes, True, "swiglu"), tensors, [given], dtype)
     assert bits(joined(x)) == bits(linear(weights, dtype, biases, "swiglu")(x))
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_an_embedding_reads_rows_of_a_matrix(dtype):
     words, places = random_weights(70, 75, dtype), random_weights(9, 75, torch.float32)
-    op = g.Embedding("places", 9, 75, by_position=True, residual=g.Embedding("words", 70, 75))
+    op = ops.Embedding("places", 9, 75, by_position=True, residual=ops.Embedding("words", 70, 75))
     ids = [69, 0, 16, 31, 32]
     held = in_int8(words, is_weight=True) if dtype == torch.int8 else words
     ours = compiled(op, [words, places], dtype=dtype)(batch=batch_of(SequenceChunk(ids, 4, [0])))
@@ -151,7 +154,7 @@ def test_a_rotation_multiplies_complex_numbers(half, backend):
     ],
 )
 def test_attention_matches_the_reference_with_the_same_bits_in_any_chunks(shape, group, scoring):
-    texts = Texts([150, 1, BLOCK_SIZE, 67], shape, group)
+    texts = Texts([150, 1, BLOCK_SIZE, 67], shape, group, scoring.window)
     whole = texts.attend(texts.native(), scoring, 150)
     assert_close(whole, texts.attend(texts.reference(), scoring, 150))
     for count, chunk in [(1, 1), (2, 2), (3, 5), (7, 33)]:
@@ -161,7 +164,7 @@ def test_attention_matches_the_reference_with_the_same_bits_in_any_chunks(shape,
 
 @pytest.mark.parametrize("spoiled", [1, 2], ids=["key", "value"])
 def test_a_nan_reaches_only_the_queries_that_see_it(spoiled):
-    texts, scoring = Texts([40, 9], KVShape(1, 8, 8), 2), AttentionParams(1.0, window=6)
+    texts, scoring = Texts([40, 9], KVShape(1, 8, 8), 2, 6), AttentionParams(1.0, window=6)
     sound = texts.attend(texts.native(), scoring, 40)
     texts.numbers[0][spoiled][19] = torch.nan
     ours = texts.attend(texts.native(), scoring, 40)

@@ -7,9 +7,18 @@ from transformers.models.llama import modeling_llama
 
 from engine import LLM, SamplingParams
 from engine.modeling.backends.cpu.kv_cache import CpuKVCache
-from engine.modeling.kv_cache import KVShape
-from tests import tiny
+from engine.modeling.cache_spec import (
+    CacheSize,
+    KVShape,
+)
+from tests import families, tiny
 from tests.tiny import edit_config
+
+
+def test_the_fall_back_refuses_attention_sinks(tmp_path):
+    AutoConfig.for_model("gpt_oss").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="needs s_aux"):
+        tiny.load(tmp_path, model_backend="transformers")
 
 
 @pytest.mark.parametrize(
@@ -18,7 +27,6 @@ from tests.tiny import edit_config
         ("t5", "not a decoder-only"),
         ("bert", "not causal"),
         ("bloom", "replaceable attention function 0 times"),
-        ("gpt_oss", "needs s_aux"),
         ("qwen3_next", "linear_attention"),
         ("llama4_text", "chunked_attention"),
     ],
@@ -46,6 +54,17 @@ def test_a_model_that_ignores_position_ids_is_caught_by_the_probe(folder, monkey
 def test_a_window_that_attention_is_not_told_of_limits_the_context(tmp_path):
     folder = tiny.save(tiny.model("phimoe", sliding_window=64, num_local_experts=2), tmp_path)
     assert tiny.load(folder, max_model_len=64).max_model_len == 64
+
+
+@pytest.mark.parametrize("backend", ["cpu", "transformers"])
+def test_past_that_cap_every_text_takes_long_ropes_long_factors(tmp_path, backend):
+    network = families.model("phi4_mini", original_max_position_embeddings=32)
+    llm = tiny.load(tiny.save(network, tmp_path), max_model_len=64, model_backend=backend)
+    assert families.distance(llm, network, [*range(3, 43)]) < 1e-4
+    params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+    short, long = (llm.generate([[*range(3, end)]], params)[0] for end in (9, 43))
+    logprobs = [each.prompt_logprobs[5][8].logprob for each in (short, long)]
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-5)
     with pytest.raises(ValueError, match="set max_model_len to 64 or less"):
         tiny.load(folder)
 
@@ -70,7 +89,7 @@ def test_key_heads_that_cannot_be_shared_evenly_are_named(tmp_path):
 
 def test_a_cache_that_the_system_refuses_names_its_option():
     with pytest.raises(ValueError, match=r"refused a cache .* lower kv_cache_tokens"):
-        CpuKVCache([KVShape(1, 64, 64)], 2**48)
+        CpuKVCache(tiny.cache_spec(KVShape(1, 64, 64)), CacheSize(2**48))
 
 
 def test_a_rotary_scheme_that_changes_with_length_is_capped(tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 from engine import LLM, SamplingParams
 from engine.modeling.forward_batch import STEP_SIZES, StepSize
-from tests import tiny
+from tests import families, tiny
 from tests.exact import threads
 
 SIZES = {"hidden_size": 72, "intermediate_size": 150, "head_dim": 18}  # no whole vectors
@@ -19,6 +19,10 @@ MODELS = {
     "qwen3": (torch.bfloat16, {}, {"quantize": "int8"}),
     "gpt2": (torch.float32, {"tie_word_embeddings": False}, {}),
 }
+NEWER = {name: (torch.bfloat16, {}, {}) for name in families.FAMILIES}
+NEWER["qwen3_5_moe"] = (torch.float32, {}, {"quantize": "int8"})
+USUAL = ["llama", "mistral", "qwen3", "gpt2", "gemma4", "gpt_oss", "qwen3_5", "qwen3_5_moe", "lfm2"]
+OTHERS = [name for name in MODELS | NEWER if name not in USUAL]
 SHARED = random.Random(0).choices(range(3, tiny.VOCAB_SIZE), k=530)
 PROMPTS = [[7], SHARED[:40], [*SHARED[:50], 5, 6], [8, 9] * 12, SHARED]
 # So few ids are allowed that every kind of draft is right at times.
@@ -32,10 +36,12 @@ class Subject:
     """A model, and what it gives for each prompt alone."""
 
     def __init__(self, family, folder):
-        dtype, changes, options = MODELS[family]
-        model = tiny.blurred(tiny.model(family, **SIZES | changes)).to(dtype)
+        dtype, changes, options = (MODELS | NEWER)[family]
+        is_newer = family in NEWER
+        model = families.model(family) if is_newer else tiny.model(family, **SIZES | changes)
+        model = tiny.blurred(model).to(dtype)
         self.load = functools.partial(tiny.load, tiny.save(model, folder / "target"), **options)
-        self.draft = tiny.save(tiny.blurred(model, 0.01), folder / "draft")
+        self.draft = tiny.save(tiny.blurred(model, 0.05), folder / "draft")
         self.alone = self.load(prefix_cache=False, max_batch_size=1)
         assert self.alone.stats.model_backend == "cpu"
         with threads(1):
@@ -47,7 +53,10 @@ class Subject:
         return llm
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(
+    scope="module",
+    params=[*USUAL, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in OTHERS)],
+)
 def subject(request, tmp_path_factory):
     return Subject(request.param, tmp_path_factory.mktemp(request.param))
 
@@ -83,14 +92,16 @@ def test_in_other_chunks(subject, monkeypatch):
 
 
 def test_after_preemption(subject):
-    llm = subject.load(prefix_cache=False, kv_cache_tokens=160)
+    llm = subject.load(prefix_cache=False, kv_cache_tokens=96)
     passes = tiny.embedded(llm)
     assert numbers(llm.generate(PROMPTS[:4], PARAMS[:4])) == subject.expected[:4]
     assert sum(map(len, passes)) > sum(len(prompt) + 23 for prompt in PROMPTS[:4])
 
 
 def test_after_a_prefix_hit(subject):
-    assert subject.check(prefix_cache=True).stats.reused_tokens > 0
+    llm = subject.check(prefix_cache=True, draft=subject.draft, draft_tokens=2)
+    assert numbers(llm.generate(PROMPTS, PARAMS)) == subject.expected
+    assert llm.stats.reused_tokens > 528
 
 
 def test_a_text_scored_as_a_prompt_has_the_logprobs_it_was_drawn_with(subject):

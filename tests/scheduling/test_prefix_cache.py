@@ -99,7 +99,7 @@ def test_finished_texts_do_not_fill_a_default_cache(target):
     for options in ({}, {"kv_cache_tokens": 8000}):
         llm = tiny.load(target, max_batch_size=2, **options)
         llm.generate(prompts, ONE)
-        touched.append(llm._engine.loop.block_manager._touched * 16)
+        touched.append(llm._engine.loop.block_manager.pool.touched * 16)
     assert touched[0] <= 1024 + 3 * 112 < 40 * 96 <= touched[1]
 
 

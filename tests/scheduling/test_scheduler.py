@@ -135,5 +135,5 @@ def test_a_block_that_was_lost_beside_a_paused_stream_costs_no_request(target, p
     params = SamplingParams(seed=1, max_tokens=60, ignore_eos=True)
     paused = llm.stream([5], params)
     next(paused)
-    llm._engine.loop.block_manager._take()  # as when Ctrl-C comes before a table has it
+    llm._engine.loop.block_manager.pool.take()  # as when Ctrl-C comes before a table has it
     assert tiny.ids(llm.generate([[6]], params)) == tiny.ids(plain.generate([[6]], params))

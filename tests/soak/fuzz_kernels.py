@@ -4,11 +4,14 @@ from collections import Counter
 
 import torch
 
-from engine.modeling import graph as g
+from engine.modeling import ops
 from engine.modeling.backends.cpu.abi import FORMATS
 from engine.modeling.backends.cpu.program import Program
+from engine.modeling.cache_spec import (
+    AttentionParams,
+    KVShape,
+)
 from engine.modeling.forward_batch import SequenceChunk
-from engine.modeling.kv_cache import AttentionParams, KVShape
 from tests.exact import bits, threads
 from tests.modeling.kernel_calls import Texts, batch_of, compiled, linear, norm, rotary
 from tests.soak.hostile import hostile_rows
@@ -55,9 +58,11 @@ def _linear(rng):
 def _embedding(rng):
     size, width = _size(rng, 5, 200), _size(rng, 5, 200)
     ids = [size - 1, *rng.choices(range(size), k=rng.randrange(size))]
-    op = g.Embedding("places", len(ids), width, True, g.Embedding("words", size, width))
+    op = ops.Embedding(
+        "places", len(ids), width, True, residual=ops.Embedding("words", size, width)
+    )
     tables = _weights(rng, size, width), _weights(rng, len(ids), width)
-    run = compiled(g.Select(op), tables, dtype=rng.choice(FORMATS))
+    run = compiled(ops.Select(op), tables, dtype=rng.choice(FORMATS))
     whole, last = (run(batch=batch_of(SequenceChunk(ids, 0, range(13), n))) for n in (len(ids), 1))
     assert bits(last) == bits(whole[-1:])
 
@@ -84,8 +89,8 @@ def _rotation(rng):
 def _attention(rng):
     shape = KVShape(_size(rng, 3), _size(rng, 5, 140), _size(rng, 5, 140))
     lengths = [_size(rng, 3, 40, 130) for _ in range(rng.randint(2, 4))]
-    texts = Texts(lengths, shape, group=_size(rng, 1, 8))
     window, softcap = rng.choice([None, 1, 21, 2**40]), rng.choice([None, 1e-30, 30])
+    texts = Texts(lengths, shape, _size(rng, 1, 8), window)
     scoring = AttentionParams(rng.choice([0.1, 1e-30, 1e30]), window, softcap)
     sound = texts.attend(texts.native(), scoring, max(lengths))[: lengths[0]]
     for numbers in texts.numbers[1:]:

@@ -138,16 +138,18 @@ class Rig:
         self._counts["streams cancelled" if stream.is_cancelled else "streams read to the end"] += 1
 
     def _check_blocks(self):
-        pool = self.llm._engine.loop.block_manager
-        assert not pool.tables and not pool.held_tokens, "a cache block is still held"
-        assert sorted([*pool._free, *pool._idle]) == [*range(pool._touched)], "a block was lost"
+        manager = self.llm._engine.loop.block_manager
+        for pool in manager.pools:
+            assert not manager.tables and not pool.holders, "a cache block is still held"
+            unused = sorted(block - pool._first for block in (*pool._free, *pool._idle))
+            assert unused == [*range(pool.touched)], "a block was lost"
 
     def _count_preemptions(self):
         pool = self.llm._engine.loop.block_manager
         reserve = pool.reserve
 
-        def counting(sequence, tokens):
-            self._counts["times that the cache was full"] += not (fits := reserve(sequence, tokens))
+        def counting(*asked):
+            self._counts["times that the cache was full"] += not (fits := reserve(*asked))
             return fits
 
         pool.reserve = counting

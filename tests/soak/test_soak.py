@@ -31,9 +31,9 @@ def wrong_redraw(patch):
 
 
 def lost_block(patch):
-    def leaky(pool, sequence, release=block_manager.BlockManager.release):
-        release(pool, sequence)
-        del pool._free[:1]
+    def leaky(manager, sequence, release=block_manager.BlockManager.release):
+        release(manager, sequence)
+        del manager.pool._free[:1]
 
     patch.setattr(block_manager.BlockManager, "release", leaky)
 

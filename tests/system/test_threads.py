@@ -52,8 +52,10 @@ print(len(os.sched_getaffinity(0)), len(os.sched_getaffinity(int(helper))))
     assert printed.split() == ["1", str(len(os.sched_getaffinity(0)))]
 
 
-@pytest.mark.parametrize(("family", "in_torch"), [("llama", 1), ("gemma2", 1), ("mixtral", 3)])
-def test_in_a_step_torch_has_threads_only_for_experts(tmp_path, family, in_torch):
+@pytest.mark.parametrize(
+    ("family", "in_torch"), [("llama", 1), ("mixtral", 1), ("gemma", 1), ("olmoe", 3)]
+)
+def test_in_a_step_torch_has_threads_only_for_the_fall_backs_experts(tmp_path, family, in_torch):
     llm, seen = tiny.load(tiny.save(tiny.model(family), tmp_path)), set()
     tiny.after_each_pass(
         llm, lambda _: seen.add((torch.get_num_threads(), threads.usable_threads()))

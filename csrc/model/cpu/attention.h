@@ -6,8 +6,7 @@
 #include <cmath>
 
 #include "common/thread_pool.h"
-#include "model/cpu/lanes.h"
-#include "model/cpu/step.h"
+#include "model/cpu/activations.h"
 
 namespace tokenrace::model {
 
@@ -28,7 +27,7 @@ class Attention {
   };
 
   static int64_t most_tiles(const Step& step, const Pass& pass) {
-    const int64_t group = step.in.width / step.keys.width, heads = step.keys.width / step.size;
+    const int64_t heads = step.kv_heads, group = step.in.width / step.size / heads;
     return heads * (pass.tokens * group / kMostQueries + pass.chunks);
   }
 
@@ -36,16 +35,17 @@ class Attention {
             Start* starts)
       : step_(step),
         pass_(pass),
+        blocks_(step.window ? pass.window_blocks : pass.blocks),
         key_size_(step.size),
-        heads_(step.keys.width / key_size_),
-        value_size_(step.values.width / heads_),
-        group_(step.in.width / step.keys.width),
+        heads_(step.kv_heads),
+        value_size_(step.out.width / (step.in.width / key_size_)),
+        group_(step.in.width / key_size_ / heads_),
         scores_(scratch),
         scores_each_(scratch_floats / kMostQueries),
         starts_(starts) {}
 
   void run(ThreadPool& pool) const {
-    pool.run(pass_.tokens, [&](int64_t row, int) { keep(row); });
+    if (step_.keys.width) pool.run(pass_.tokens, [&](int64_t row, int) { keep(row); });
     int64_t tiles = 0;
     for (int64_t chunk = 0; chunk < pass_.chunks; ++chunk) {
       const int64_t end = pass_.query_starts[chunk + 1] * group_;
@@ -69,8 +69,9 @@ class Attention {
   struct Query {
     const float* in;
     float* out;
-    Range seen;      // positions
-    float* weights;  // from the tile's origin on
+    Range seen;         // positions
+    float* weights;     // from the tile's origin on
+    const float* sink;  // or null
     float total;
   };
 
@@ -83,7 +84,7 @@ class Attention {
   };
 
   float* values_in(int64_t block, int64_t head) const {
-    return pass_.cache + block * pass_.block_stride + step_.cache_offset +
+    return blocks_.first + block * blocks_.stride + step_.cache_offset +
            head * kCacheBlockSize * (value_size_ + key_size_);
   }
   float* keys_in(int64_t block, int64_t head) const {
@@ -91,8 +92,8 @@ class Attention {
   }
 
   void keep(int64_t row) const {
-    const int64_t block = pass_.slot_mapping[row] / kCacheBlockSize,
-                  token = pass_.slot_mapping[row] % kCacheBlockSize;
+    const int64_t block = blocks_.slot_mapping[row] / kCacheBlockSize,
+                  token = blocks_.slot_mapping[row] % kCacheBlockSize;
     for (int64_t head = 0; head < heads_; ++head) {
       std::copy_n(pass_.at(step_.values, row) + head * value_size_, value_size_,
                   values_in(block, head) + token * value_size_);
@@ -112,9 +113,10 @@ class Attention {
                          pass_.at(step_.out, row) + own_head * value_size_,
                          {step_.window ? std::max<int64_t>(0, end - step_.window) : 0, end},
                          scores + i * scores_each_,
+                         step_.shifts ? step_.shifts + own_head : nullptr,
                          0};
     }
-    tile.table = pass_.block_tables + pass_.block_table_starts[chunk];
+    tile.table = pass_.block_tables + blocks_.table_starts[chunk];
     tile.head = head;
     tile.origin = tile.queries[0].seen.first / kCacheBlockSize * kCacheBlockSize;
     tile.end = tile.queries[kCount - 1].seen.end;
@@ -163,12 +165,12 @@ class Attention {
       return (Unsigneds)(lane_numbers() + (at - first)) < static_cast<uint32_t>(end - first);
     };
     float* const weights = query.weights;
-    Floats most = splat(-INFINITY), totals{};
+    Floats most = splat(query.sink ? *query.sink : -INFINITY), totals{};
     for (int32_t at = first / kLanes * kLanes; at < end; at += kLanes) {
       Floats score = load(weights + at);
       totals += is_seen(at) ? score * 0 : Floats{};  // keeps a NaN, which the rest would lose
       if (step_.softcap != 0) {
-        score = step_.softcap * (2 * sigmoid(score * (2 / step_.softcap)) - 1);
+        score = capped(score, step_.softcap);
         store(weights + at, score);
       }
       most = is_seen(at) ? larger(most, score) : most;
@@ -179,7 +181,7 @@ class Attention {
       store(weights + at, weight);
       totals += is_seen(at) ? weight : Floats{};
     }
-    query.total = sum_of_lanes<float>(totals);
+    query.total = sum_of_lanes<float>(totals) + (query.sink ? std::exp(*query.sink - top) : 0);
   }
 
   // A span of each result. Lanes past a value's end read what follows it, and are not stored.
@@ -224,6 +226,7 @@ class Attention {
 
   const Step& step_;
   const Pass& pass_;
+  const Blocks& blocks_;
   const int64_t key_size_, heads_, value_size_, group_;
   float* const scores_;
   const int64_t scores_each_;

@@ -28,12 +28,12 @@ TOKENRACE_INLINE void store_some(float* to, Floats x, int64_t count) {
   if (count > 0) std::memcpy(to, &x, count * sizeof(float));
 }
 
-TOKENRACE_INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
-
-TOKENRACE_INLINE Floats sigmoid(Floats x) {
-  const Floats small = exp2_nonpositive(magnitude(x) * -kLog2E);
-  return (x < 0 ? small : splat(1)) / (1 + small);
+// With `adds`, x joins what is there.
+TOKENRACE_INLINE void write_some(float* to, Floats x, int64_t count, bool adds) {
+  store_some(to, adds ? x + load_some(to, count) : x, count);
 }
+
+TOKENRACE_INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
 
 // Into the second-level cache, which has room for more loads in flight than the first.
 TOKENRACE_INLINE void prefetch(uintptr_t address) {

@@ -4,7 +4,9 @@
 
 #include "common/visibility.h"
 #include "model/cpu/attention.h"
-#include "model/cpu/linear.h"
+#include "model/cpu/convolution.h"
+#include "model/cpu/delta_rule.h"
+#include "model/cpu/experts.h"
 #include "model/cpu/pack.h"
 #include "model/cpu/row_steps.h"
 
@@ -19,25 +21,28 @@ class Scratch {
     for (int64_t row = 0; pass.positions && row < pass.tokens; ++row) {
       longest = std::max(longest, pass.positions[row] + 1);
     }
+    own_floats = Attention::scratch_floats(longest);
     for (const Step* step = steps; step < steps + count; ++step) {
       int64_t bytes = 0;
-      if (step->kind == kLinear) bytes = linear_scratch_bytes(*step, pass);
+      if (step->kind == kLinear) bytes = linear_scratch_bytes(pass.rows(*step), step->in.width);
+      if (step->kind == kExperts) bytes = Experts::scratch_bytes(*step, pass);
       if (step->kind == kAttend) {
         bytes = Attention::most_tiles(*step, pass) * sizeof(Attention::Start);
       }
+      if (step->kind == kDeltaRule)
+        own_floats = std::max(own_floats, DeltaRule::scratch_floats(*step));
       shared_bytes = std::max(shared_bytes, bytes);
     }
-    scores_each = Attention::scratch_floats(longest);
-    const int64_t bytes = threads * scores_each * sizeof(float) + shared_bytes;
+    const int64_t bytes = threads * own_floats * sizeof(float) + shared_bytes;
     memory_.reset(static_cast<float*>(
         std::aligned_alloc(kLineBytes, divide_up(bytes, kLineBytes) * kLineBytes)));
-    shared = memory_ ? scores() + threads * scores_each : nullptr;
+    shared = memory_ ? own() + threads * own_floats : nullptr;
   }
 
-  float* scores() const { return memory_.get(); }
+  float* own() const { return memory_.get(); }
 
-  int64_t scores_each;  // for a thread
-  void* shared;         // a linear step's inputs, or where attention's tiles start
+  int64_t own_floats;  // for each thread
+  void* shared;        // a linear step's inputs, the experts' tokens, or attention's tiles
 
  private:
   std::unique_ptr<float, void (*)(void*)> memory_{nullptr, std::free};
@@ -53,6 +58,14 @@ void in_ranges(ThreadPool& pool, int64_t rows, int64_t size, const Visit& visit)
   pool.run(divide_up(rows, size), [&](int64_t task, int) {
     visit(Range{task * size, std::min(rows, (task + 1) * size)});
   });
+}
+
+// The weights to fetch while threads wait after this step, or null. Experts are not chosen yet.
+const Matrix* next_matrix(const Step& step, const Step* end) {
+  const Step* next = std::find_if(&step + 1, end, [](const Step& each) {
+    return each.kind == kLinear || each.kind == kExperts;
+  });
+  return next < end && next->kind == kLinear ? next->matrices : nullptr;
 }
 
 void run(const Step& step, const Step* end, const Pass& pass, const Scratch& scratch,
@@ -73,14 +86,28 @@ void run(const Step& step, const Step* end, const Pass& pass, const Scratch& scr
       return each_row(angles);
     case kRotate:
       return each_row(rotate);
+    case kMultiply:
+      return each_row(multiply);
     case kLinear: {
-      const Step* next =
-          std::find_if(&step + 1, end, [](const Step& each) { return each.kind == kLinear; });
-      return linear(step, pass, scratch.shared, pool, next < end ? &next->matrix : nullptr);
+      const LinearCall call{*step.matrices,
+                            pass.rows(step),
+                            rows_of(pass, step.in),
+                            rows_of(pass, step.out),
+                            step.activation,
+                            step.adds != 0,
+                            step.scale,
+                            step.softcap};
+      return linear(call, pass, scratch.shared, pool, next_matrix(step, end));
     }
+    case kExperts:
+      return Experts(step, pass, scratch.shared).run(pool, next_matrix(step, end));
+    case kConvolve:
+      return convolve(step, pass, pool);
+    case kDeltaRule:
+      return DeltaRule(step, pass, scratch.own(), scratch.own_floats).run(pool);
     case kAttend:
       auto* starts = static_cast<Attention::Start*>(scratch.shared);
-      return Attention(step, pass, scratch.scores(), scratch.scores_each, starts).run(pool);
+      return Attention(step, pass, scratch.own(), scratch.own_floats, starts).run(pool);
   }
 }
 
@@ -88,7 +115,7 @@ void run(const Step& step, const Step* end, const Pass& pass, const Scratch& scr
 
 // Python compares this with its own, since a stale library would misread every pointer.
 TOKENRACE_EXPORT int32_t tokenrace_model_layout() {
-  return kCacheBlockSize << 24 | sizeof(Step) << 16 | sizeof(Pass) << 8 | sizeof(Source);
+  return kCacheBlockSize << 24 | sizeof(Step) << 14 | sizeof(Pass) << 6 | sizeof(Source);
 }
 
 TOKENRACE_EXPORT int64_t tokenrace_matrix_bytes(const Matrix* matrix) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/thread_pool.h"
+#include "model/cpu/activations.h"
 #include "model/cpu/int8_product.h"
 
 namespace tokenrace::model {
@@ -20,17 +21,40 @@ inline Prefetch first_weights(const Matrix& matrix, int thread, int threads) {
   return weights;
 }
 
+// Rows of floats, or those of them that `picks` lists.
+struct Rows {
+  float* first;
+  int64_t stride;
+  const int64_t* picks = nullptr;
+
+  float* operator[](int64_t row) const { return first + (picks ? picks[row] : row) * stride; }
+};
+
+inline Rows rows_of(const Pass& pass, const View& view, const int64_t* picks = nullptr) {
+  return {pass.at(view, 0), view.stride, picks};
+}
+
+// One matrix times some rows, and what becomes of the results.
+struct LinearCall {
+  const Matrix& matrix;
+  int64_t rows;
+  Rows in, out;
+  int64_t activation = kIdentity;
+  bool adds = false;
+  float scale = 1, softcap = 0;
+  const float* row_scales = nullptr;  // in place of `scale`
+};
+
 template <class Product>
 class Linear {
   using Inputs = typename Product::Inputs;
   using Slice = typename Product::Slice;
 
  public:
-  Linear(const Step& step, const Pass& pass, void* scratch)
-      : step_(step),
-        pass_(pass),
-        panels_(step.matrix),
-        rows_(pass.rows(step)),
+  Linear(const LinearCall& call, void* scratch)
+      : call_(call),
+        panels_(call.matrix),
+        rows_(call.rows),
         height_(divide_up(rows_, divide_up(rows_, Product::kMostRows))),
         inputs_(static_cast<Inputs*>(scratch)) {}
 
@@ -62,9 +86,9 @@ class Linear {
   void lay_out(int64_t row) const {
     const int64_t top = row - row % height_, height = std::min(height_, rows_ - top);
     Inputs* to = inputs_ + top * panels_.slices_each + (row - top);
-    const float* from = pass_.at(step_.in, row);
-    for (int64_t k = 0; k < step_.in.width; k += Slice::kInputs, to += height) {
-      to->set(from + k, step_.in.width - k);
+    const float* from = call_.in[row];
+    for (int64_t k = 0; k < call_.matrix.inputs; k += Slice::kInputs, to += height) {
+      to->set(from + k, call_.matrix.inputs - k);
     }
   }
 
@@ -89,7 +113,7 @@ class Linear {
     const int64_t column = panel * panels_.outputs_each;
     Lookahead{0, 0}.fetch(biases);
     for (int64_t i = 0; i < height; ++i) {  // another core often holds these lines
-      const auto out = reinterpret_cast<uintptr_t>(pass_.at(step_.out, top + i) + column);
+      const auto out = reinterpret_cast<uintptr_t>(call_.out[top + i] + column);
       for (size_t at = 0; at < panels_.outputs_each * sizeof(float); at += kLineBytes) {
         prefetch_near(out + at);
       }
@@ -101,48 +125,41 @@ class Linear {
     });
     for (int64_t i = 0; i < height; ++i) {
       const Floats low = sums[i][0] + biases.vector(0), high = sums[i][1] + biases.vector(1);
-      if (step_.activation == kSiluGate) {
-        write(top + i, column, low * sigmoid(low) * high);
+      if (call_.matrix.is_gated) {
+        write(top + i, column, gated(call_.activation, low, high));
       } else {
-        write(top + i, column, step_.activation == kGelu ? gelu(low) : low);
-        write(top + i, column + kLanes, step_.activation == kGelu ? gelu(high) : high);
+        write(top + i, column, activated(call_.activation, low));
+        write(top + i, column + kLanes, activated(call_.activation, high));
       }
     }
   }
 
-  // The tanh form, by (1 + tanh(y)) / 2 = sigmoid(2 y).
-  static TOKENRACE_INLINE Floats gelu(Floats x) {
-    return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
-  }
-
   TOKENRACE_INLINE void write(int64_t row, int64_t column, Floats x) const {
-    float* to = pass_.at(step_.out, row) + column;
-    const int64_t count = step_.out.width - column;
-    store_some(to, step_.adds ? x + load_some(to, count) : x, count);
+    x *= call_.row_scales ? call_.row_scales[row] : call_.scale;
+    if (call_.softcap != 0) x = capped(x, call_.softcap);
+    write_some(call_.out[row] + column, x, call_.matrix.outputs - column, call_.adds);
   }
 
-  const Step& step_;
-  const Pass& pass_;
+  const LinearCall call_;
   const Panels<Slice> panels_;
   const int64_t rows_, height_;
   Inputs* const inputs_;
 };
 
 // Enough for either product.
-inline int64_t linear_scratch_bytes(const Step& step, const Pass& pass) {
-  return pass.rows(step) * (step.in.width + Int8Slice::kInputs) * sizeof(float);
+inline int64_t linear_scratch_bytes(int64_t rows, int64_t inputs) {
+  return rows * (inputs + Int8Slice::kInputs) * sizeof(float);
 }
 
-inline void linear(const Step& step, const Pass& pass, void* scratch, ThreadPool& pool,
+inline void linear(const LinearCall& call, const Pass& pass, void* scratch, ThreadPool& pool,
                    const Matrix* next) {
-  if (step.matrix.format != kInt8) {
-    with_element(step.matrix.format, [&](auto x) {
-      Linear<FloatProduct<decltype(x)>>(step, pass, scratch).run(pool, next);
-    });
+  if (call.matrix.format != kInt8) {
+    with_element(call.matrix.format,
+                 [&](auto x) { Linear<FloatProduct<decltype(x)>>(call, scratch).run(pool, next); });
   } else if (pass.may_use_vnni && has_vnni()) {
-    Linear<Int8Product<VnniDot>>(step, pass, scratch).run(pool, next);
+    Linear<Int8Product<VnniDot>>(call, scratch).run(pool, next);
   } else {
-    Linear<Int8Product<PlainDot>>(step, pass, scratch).run(pool, next);
+    Linear<Int8Product<PlainDot>>(call, scratch).run(pool, next);
   }
 }
 

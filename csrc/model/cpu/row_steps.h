@@ -1,6 +1,7 @@
 // The small steps, each on one token's row.
 #pragma once
 
+#include "model/cpu/activations.h"
 #include "model/cpu/matrix.h"
 
 namespace tokenrace::model {
@@ -9,12 +10,13 @@ namespace tokenrace::model {
 inline void embed(const Step& step, const Pass& pass, int64_t row) {
   const int64_t id = (step.by_position ? pass.positions : pass.token_ids)[row];
   float* out = pass.at(step.out, row);
-  with_panels(step.matrix, [&](const auto& panels) {
+  with_panels(*step.matrices, [&](const auto& panels) {
     auto slice = panels.slice(panels.panel_of(id), 0);
     const int lane = panels.lane_of(id);
     for (int64_t first = 0; first < step.out.width; first += slice.kInputs, slice.advance()) {
       for (int k = 0; k < std::min<int64_t>(slice.kInputs, step.out.width - first); ++k) {
-        out[first + k] = step.adds ? out[first + k] + slice.get(lane, k) : slice.get(lane, k);
+        const float x = slice.get(lane, k) * step.scale;
+        out[first + k] = step.adds ? out[first + k] + x : x;
       }
     }
   });
@@ -46,8 +48,20 @@ inline void norm(const Step& step, const Pass& pass, int64_t row) {
     for (int64_t i = 0; i < size; i += kLanes) {
       const int64_t left = size - i;
       const Floats x = (load_some(in + i, left) - mean) * scale * load_some(step.factors + i, left);
-      store_some(out + i, step.shifts ? x + load_some(step.shifts + i, left) : x, left);
+      write_some(out + i, step.shifts ? x + load_some(step.shifts + i, left) : x, left, step.adds);
     }
+  }
+}
+
+// A gate of one number stands for a whole row, and with no gates that number is the step's factor.
+inline void multiply(const Step& step, const Pass& pass, int64_t row) {
+  const float* in = pass.at(step.in, row);
+  const float* gates = step.gates.width ? pass.at(step.gates, row) : step.factors;
+  for (int64_t i = 0; i < step.out.width; i += kLanes) {
+    const int64_t left = step.out.width - i;
+    const Floats gate = step.gates.width > 1 ? load_some(gates + i, left) : splat(gates[0]);
+    const Floats x = load_some(in + i, left) * activated(step.activation, gate);
+    write_some(pass.at(step.out, row) + i, x, left, step.adds);
   }
 }
 
@@ -55,18 +69,20 @@ inline void norm(const Step& step, const Pass& pass, int64_t row) {
 inline void angles(const Step& step, const Pass& pass, int64_t row) {
   float* out = pass.at(step.out, row);
   const int64_t half = step.out.width / 2;
+  const float periods = pass.positions[row] / step.size;
+  const float scale = step.scale * (1 + step.growth * std::log(1 + periods));
   for (int64_t i = 0; i < half; ++i) {
     const float angle = static_cast<float>(pass.positions[row]) * step.factors[i];
-    out[i] = std::cos(angle) * step.scale;
-    out[half + i] = std::sin(angle) * step.scale;
+    out[i] = std::cos(angle) * scale;
+    out[half + i] = std::sin(angle) * scale;
   }
 }
 
-// Turns each head of `out` by the angles in `in`. Number i pairs with number i of the second half.
+// Turns the start of each head of `out` by the angles in `in`.
 inline void rotate(const Step& step, const Pass& pass, int64_t row) {
   const float* turns = pass.at(step.in, row);
   const int64_t half = step.in.width / 2;
-  for (int64_t first = 0; first < step.out.width; first += 2 * half) {
+  for (int64_t first = 0; first < step.out.width; first += step.size) {
     float* head = pass.at(step.out, row) + first;
     for (int64_t i = 0; i < half; i += kLanes) {
       const int64_t left = half - i;

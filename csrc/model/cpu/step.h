@@ -8,10 +8,22 @@ namespace tokenrace::model {
 constexpr int kCacheBlockSize = TOKENRACE_BLOCK_SIZE;
 
 enum Format : int64_t { kFloat32, kFloat16, kBfloat16, kInt8 };
-enum Kind : int64_t { kEmbed, kSelect, kNorm, kAngles, kRotate, kLinear, kAttend };
-enum Activation : int64_t { kIdentity, kGelu, kSiluGate };
+enum Kind : int64_t {
+  kEmbed,
+  kSelect,
+  kNorm,
+  kAngles,
+  kRotate,
+  kMultiply,
+  kLinear,
+  kExperts,
+  kAttend,
+  kConvolve,
+  kDeltaRule
+};
+enum Activation : int64_t { kIdentity, kGelu, kSilu, kSigmoid, kSwiglu, kGeglu, kClampedSwiglu };
 
-// Some columns of a buffer that has a row for each token.
+// Some columns of a buffer that has a row for each token. One with no width is absent.
 struct View {
   int64_t buffer, column, width, stride;
 };
@@ -31,32 +43,52 @@ struct Source {
   int64_t first;  // the first row's number; the values of a gated matrix follow all its gates
 };
 
+// One operation of engine/modeling/ops.py.
 struct Step {
   int64_t kind;
   int64_t is_selected;  // it has a row only for each token that gets logits
   View in, out;
-  int64_t adds;  // embed, linear: the result is added to `out`
-  Matrix matrix;
+  View keys, values;              // attend, delta rule
+  View gates;                     // multiply, delta rule; experts: their scores
+  int64_t adds;                   // the result is added to `out`
+  const Matrix* matrices;         // one, or two for each expert
+  const float *factors, *shifts;  // or null: those of engine/modeling/backends/tensors.py
   int64_t activation;
-  int64_t by_position;   // embed
-  const float* factors;  // norm: the gains; angles: the frequencies
-  const float* shifts;   // norm: makes it a layer norm
-  int64_t size;          // norm, rotate, attend: of a head, or of a whole row
-  View keys, values;     // attend
-  int64_t cache_offset;  // attend: where this layer starts in a block
-  int64_t window;        // attend: or 0
-  float scale;           // attend, angles
-  float softcap;         // attend: or 0
-  float epsilon;         // norm
+  int64_t by_position;  // embed
+  // Of a norm, of a head's keys, of a convolution; experts: the top k; angles: the period.
+  int64_t size;
+  int64_t renormalizes;      // experts
+  int64_t kv_heads, window;  // attend; the window is 0 if it has none
+  int64_t cache_offset;      // where this layer starts in a block, or in a slot's matrices
+  int64_t ring_offset;       // and in a row of a slot's ring
+  float scale, softcap, epsilon, growth;
+};
+
+// The blocks of the layers with a window, or of the others.
+struct Blocks {
+  const int64_t *slot_mapping, *table_starts;
+  float* first;
+  int64_t stride;
+};
+
+// As in engine/modeling/forward_batch.py.
+struct StateSpan {
+  int64_t slot, since, settled;
+};
+
+// As in engine/modeling/recurrent_state.py.
+struct RecurrentState {
+  const StateSpan* spans;
+  float *matrices, *rings;
+  int64_t slot_stride, ring_rows, ring_width;
 };
 
 // What differs from one pass to the next. The arrays are those of engine/modeling/forward_batch.py.
 struct Pass {
   int64_t tokens, logit_count, chunks;
-  const int64_t *token_ids, *positions, *slot_mapping, *query_starts, *logit_indices,
-      *block_table_starts, *block_tables;
-  float* cache;
-  int64_t block_stride;
+  const int64_t *token_ids, *positions, *query_starts, *logit_indices, *block_tables;
+  Blocks blocks, window_blocks;
+  RecurrentState state;
   float* const* buffers;
   int64_t may_use_vnni;
 

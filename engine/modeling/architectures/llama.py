@@ -1,71 +1,71 @@
-"""Llama, Mistral, Qwen2 and Qwen3."""
+"""Llama, and the families that differ from it in a few settings or by a mixture of experts."""
 
+from dataclasses import replace
 from typing import Any
 
-import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from engine.modeling import ops
+from engine.modeling.architectures.decoder import SILU, Decoder, has_only_layers, setting
+from engine.modeling.architectures.rope import covers_rope
+from engine.modeling.graph import Graph
 
-from engine.modeling import graph as g
-from engine.modeling.kv_cache import AttentionParams
+MODEL_TYPES = (
+    *("llama", "granite", "smollm3", "qwen2", "qwen3", "qwen3_moe"),
+    *("mistral", "ministral3", "mixtral"),
+)
 
 
 def covers(config: Any) -> bool:
-    rope, layer_types = config.rope_parameters, getattr(config, "layer_types", None) or ()
-    return (
-        config.hidden_act in ("silu", "swish")
-        and rope.get("rope_type") in ("default", "linear", "llama3", "yarn")
-        and rope.get("partial_rotary_factor") in (None, 1)
-        and all(kind in ("full_attention", "sliding_attention") for kind in layer_types)
-    )
+    return config.hidden_act in SILU and covers_rope(config) and has_only_layers(config)
 
 
-def define(config: Any) -> g.Graph:
-    family, hidden, inner = config.model_type, config.hidden_size, config.intermediate_size
-    head = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    qkv = {"q_proj": heads * head, "k_proj": kv_heads * head, "v_proj": kv_heads * head}
-    out_bias = family in ("llama", "qwen3") and config.attention_bias
-    qkv_bias, mlp_bias = out_bias or family == "qwen2", family == "llama" and config.mlp_bias
-    angles = _angles(config, head)
+def define(config: Any) -> Graph:
+    model, has_bias = Decoder(config, config.rms_norm_eps), setting(config, "attention_bias", False)
+    branch_scale = setting(config, "residual_multiplier", 1)
+    query_angles = _growing_angles(model) if config.model_type == "ministral3" else None
+    x = model.embedding(setting(config, "embedding_multiplier", 1))
+    for layer, at in model.layers:
+        normed = model.norm(x, f"{at}.input_layernorm")
+        mixed = _attention(model, normed, f"{at}.self_attn", layer, query_angles)
+        x = model.output(mixed, f"{at}.self_attn.o_proj", has_bias, scale=branch_scale, residual=x)
 
-    def norm(x: g.Op, name: str, size: int = hidden) -> g.Op:
-        return g.Norm(x, name, size, config.rms_norm_eps)
-
-    x: g.Op = g.Embedding("model.embed_tokens", config.vocab_size, hidden)
-    for layer in range(config.num_hidden_layers):
-        at = f"model.layers.{layer}"
-        projections = {f"{at}.self_attn.{name}": width for name, width in qkv.items()}
-        joined = g.Linear(norm(x, f"{at}.input_layernorm"), projections, qkv_bias)
-        query, key, value = g.split(joined, *qkv.values())
-        if family == "qwen3":
-            query = norm(query, f"{at}.self_attn.q_norm", head)
-            key = norm(key, f"{at}.self_attn.k_norm", head)
-        query, key = g.Rotary(query, angles), g.Rotary(key, angles)
-        params = AttentionParams(head**-0.5, _window(config, layer))
-        mixed: g.Op = g.Attention(query, key, value, layer, kv_heads, params)
-        if layer == config.num_hidden_layers - 1:  # the other tokens were only needed for the cache
-            x, mixed = g.Select(x), g.Select(mixed)
-        x = g.Linear(mixed, {f"{at}.self_attn.o_proj": hidden}, out_bias, residual=x)
-
-        gate_up = {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner}
-        gated = g.Linear(norm(x, f"{at}.post_attention_layernorm"), gate_up, mlp_bias, "swiglu")
-        x = g.Linear(gated, {f"{at}.mlp.down_proj": hidden}, mlp_bias, residual=x)
-
-    logits = g.Linear(norm(x, "model.norm"), {"lm_head": config.vocab_size})
-    tied = ("model.embed_tokens.weight", "lm_head.weight") if config.tie_word_embeddings else None
-    return g.Graph([logits, x], tied=tied, prefix="model.")
+        normed = model.norm(x, f"{at}.post_attention_layernorm")
+        if _has_experts(config, layer):
+            scores = model.router(normed, f"{at}.mlp.gate", config.num_local_experts)
+            inner = setting(config, "moe_intermediate_size", config.intermediate_size)
+            how = {"renormalizes": setting(config, "norm_topk_prob", True), "residual": x}
+            top_k = config.num_experts_per_tok
+            x = model.experts(normed, scores, f"{at}.mlp.experts", inner, top_k, **how)
+        else:
+            how = {"has_bias": setting(config, "mlp_bias", False), "scale": branch_scale}
+            x = model.mlp(normed, f"{at}.mlp", config.intermediate_size, residual=x, **how)
+    return model.graph(x, scale=1 / setting(config, "logits_scaling", 1))
 
 
-def _angles(config: Any, head: int) -> g.Angles:
-    rope = config.rope_parameters
-    if rope["rope_type"] == "default":
-        exponents = torch.arange(0, head, 2, dtype=torch.float32) / head
-        return g.Angles((1 / rope["rope_theta"] ** exponents).tolist(), 1)
-    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    return g.Angles(frequencies.tolist(), scale)
+def _attention(
+    model: Decoder, x: ops.Op, at: str, layer: int, query_angles: ops.Angles | None
+) -> ops.Op:
+    config, family = model.config, model.config.model_type
+    has_bias = family == "qwen2" or setting(config, "attention_bias", False)
+    query, key, value = model.qkv(x, at, layer, has_bias)
+    if family in ("qwen3", "qwen3_moe"):
+        query, key = model.head_norms(layer, at, q_norm=query, k_norm=key)
+    if query_angles:
+        query = ops.Rotary(query, query_angles, model.head_size(layer))
+        (key,) = model.rotated(layer, key)
+    elif family != "smollm3" or config.no_rope_layers[layer]:  # 1 there means that it has RoPE
+        query, key = model.rotated(layer, query, key)
+    return model.attention(layer, [query, key, value], setting(config, "attention_multiplier"))
 
 
-def _window(config: Any, layer: int) -> int | None:
-    if config.model_type in ("qwen2", "qwen3"):
-        return config.sliding_window if config.layer_types[layer] == "sliding_attention" else None
-    return config.sliding_window if config.model_type == "mistral" else None
+def _growing_angles(model: Decoder) -> ops.Angles:
+    """Ministral 3 scales a query by its position, which the angles can do as they turn it."""
+    rope = model.config.rope_parameters
+    growth, period = rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"]
+    return replace(model.angles(0), growth=growth, period=period)
+
+
+def _has_experts(config: Any, layer: int) -> bool:
+    if config.model_type != "qwen3_moe":
+        return bool(config.model_type == "mixtral")
+    is_sparse = (layer + 1) % config.decoder_sparse_step == 0 and config.num_experts > 0
+    return bool(is_sparse and layer not in config.mlp_only_layers)

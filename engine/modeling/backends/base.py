@@ -6,11 +6,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from engine.modeling.cache_spec import CacheSize, CacheSpec
 from engine.modeling.forward_batch import STEP_SIZES, ForwardBatch, StepSize
 from engine.modeling.hub import ModelFiles
-from engine.modeling.kv_cache import KVCache, KVShape
+from engine.modeling.kv_cache import KVCache
 from engine.modeling.logprobs import LogprobTable, logprob_table
-from engine.modeling.weights import Conflicts, narrowed
+from engine.modeling.weights.loader import Conflicts
+from engine.modeling.weights.lora import Adapter
+from engine.modeling.weights.weight import narrowed
 
 # The logits of the batch's `logit_indices`, as wide as the model's head.
 Model = Callable[[ForwardBatch, KVCache], Tensor]
@@ -38,13 +41,13 @@ class Backend(Protocol):
 
     name: str
     vocab_size: int
-    kv_shapes: list[KVShape]
+    cache_spec: CacheSpec
     weight_bytes: int
     multiplies_in_torch: bool  # so torch needs its threads
 
-    def load(self, files: ModelFiles) -> tuple[Model, Conflicts]: ...
+    def load(self, files: ModelFiles, adapter: Adapter | None) -> tuple[Model, Conflicts]: ...
 
-    def kv_cache(self, blocks: int) -> KVCache: ...
+    def kv_cache(self, size: CacheSize) -> KVCache: ...
 
     def start(self, model: Model, cache: KVCache, vocab_size: int) -> tuple[Model, LogprobTable]:
         """Compiles and captures all that a request may need, and returns what the steps call."""

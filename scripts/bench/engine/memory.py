@@ -41,7 +41,7 @@ def suite(plan: Plan) -> list[Verdict]:
             peak = None
             table.line(f"{model.name}, {work}", name, f"failed: {one_line(error)}", *cells)
         if parts:
-            verdicts.append(_verdict(f"peak memory, {work}: {name}", peak, sum(parts) + OVERHEAD))
+            verdicts.append(verdict(f"peak memory, {work}: {name}", peak, sum(parts) + OVERHEAD))
     return verdicts
 
 
@@ -70,7 +70,7 @@ def peak_bytes(recipe: contenders.Recipe, job: Job) -> int:
     return int(child.stdout.split()[-1])
 
 
-def _verdict(what: str, peak: int | None, limit: int) -> Verdict:
+def verdict(what: str, peak: int | None, limit: int) -> Verdict:
     target = f"at most {limit / MB:,.0f} MB"
     if peak is None:
         return unmeasured(what, target)

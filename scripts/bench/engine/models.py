@@ -15,19 +15,20 @@ from engine.modeling.hub import ModelFiles
 
 
 class Model:
-    def __init__(self, name: str, store: Path) -> None:
+    def __init__(self, name: str, store: Path, needs_tokenizer: bool = True) -> None:
         """`store` keeps what is made from the checkpoint, from run to run."""
         try:
             files = ModelFiles(name, revision=None)
-            if not files.has_tokenizer:
+            if needs_tokenizer and not files.has_tokenizer:
                 raise InputError("it has no tokenizer")
             self._files = files.fetch_weights()
             self.config = transformers.AutoConfig.from_pretrained(
                 files.folder, trust_remote_code=False
             )
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                files.folder, trust_remote_code=False
-            )
+            if needs_tokenizer:
+                self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    files.folder, trust_remote_code=False
+                )
         except (ValueError, OSError) as error:
             raise InputError(f"cannot load {name}: {one_line(error)}") from None
         self.name, self.folder, self._store = Path(name).name, files.folder, store

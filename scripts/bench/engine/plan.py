@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from bench.engine.models import Model
@@ -19,6 +20,7 @@ class Plan:
     rounds: int | None  # these three replace each suite's own
     batch_size: int | None
     new_tokens: int | None
+    store: Path  # keeps the models that a run makes
     questions: list[str]  # of --prompts
 
     def chosen(self, names: Sequence[str]) -> list[str]:

@@ -64,9 +64,18 @@ def race(
 ) -> dict[str, Record]:
     """Each contender runs as many jobs as it has rounds. The last job is for the check alone."""
     records = {name: Record() for name in rounds}
-    loaded = _load(model, records, jobs, plan)
+    return take_turns(load(model, records, jobs, plan), records, rounds, jobs, first_token)
+
+
+def take_turns(
+    loaded: Mapping[str, Generate],
+    records: dict[str, Record],
+    rounds: Mapping[str, int],
+    jobs: Sequence[Job],
+    first_token: bool,
+) -> dict[str, Record]:
     for index, job in enumerate(jobs[:-1]):
-        for name in reversed(loaded) if index % 2 else loaded:  # so that drift favours nobody
+        for name in reversed([*loaded]) if index % 2 else loaded:  # so that drift favours nobody
             if index < rounds[name] and not records[name].failure:
                 with records[name].failing("failed"):
                     records[name].laps.append(lap := _lap(loaded[name], job, first_token))
@@ -74,9 +83,10 @@ def race(
     return records
 
 
-def _load(
+def load(
     model: Model, records: Mapping[str, Record], jobs: Sequence[Job], plan: Plan
 ) -> dict[str, Generate]:
+    """Those that pass their check. The others' records say why not."""
     gc.collect()  # the last suite's models
     judge = with_transformers.network(str(model.folder), "float32")
     # Of two lengths, so that padding and positions are checked too. This also warms them up.

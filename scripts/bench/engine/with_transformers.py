@@ -1,19 +1,26 @@
 """Transformers' own `generate`."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import transformers
 
 from bench.engine.job import TEMPERATURE, TOP_P, Answer, Generate, Job
 
+# Those in use, so that the judge of a race and its float32 contender take the memory of one.
+_LOADED: WeakValueDictionary[tuple[str, str], Any] = WeakValueDictionary()
+
 
 def network(model: str, dtype: str) -> Any:
+    if (loaded := _LOADED.get((model, dtype))) is not None:
+        return loaded
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
     # The checkpoint's own would bring end tokens, and sampling settings of its choice.
     loaded.generation_config = transformers.GenerationConfig(pad_token_id=0)
+    _LOADED[model, dtype] = loaded
     return loaded.eval()
 
 

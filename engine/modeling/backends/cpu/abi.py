@@ -1,7 +1,7 @@
 """The structures of csrc/model/cpu/step.h, which says what each field means."""
 
 import ctypes
-from ctypes import Structure, c_float, c_int64, c_void_p, sizeof
+from ctypes import POINTER, Structure, c_float, c_int64, c_void_p, sizeof
 from enum import IntEnum
 from typing import Any
 
@@ -13,8 +13,12 @@ from engine.system.native import UnavailableError, cpu_library
 
 FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 
-Kind = IntEnum("Kind", "EMBED SELECT NORM ANGLES ROTATE LINEAR ATTEND", start=0)
-ACTIVATIONS = (None, "gelu_tanh", "swiglu")
+Kind = IntEnum(
+    "Kind",
+    "EMBED SELECT NORM ANGLES ROTATE MULTIPLY LINEAR EXPERTS ATTEND CONVOLVE DELTA_RULE",
+    start=0,
+)
+ACTIVATIONS = (None, "gelu_tanh", "silu", "sigmoid", "swiglu", "geglu", "clamped_swiglu")
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -38,24 +42,32 @@ class Source(Structure):
 class Step(Structure):
     _fields_ = _fields(
         (c_int64, "kind is_selected"),
-        (View, "source out"),
+        (View, "source out keys values gates"),
         (c_int64, "adds"),
-        (Matrix, "matrix"),
-        (c_int64, "activation by_position"),
+        (POINTER(Matrix), "matrices"),
         (c_void_p, "factors shifts"),
-        (c_int64, "size"),
-        (View, "keys values"),
-        (c_int64, "cache_offset window"),
-        (c_float, "scale softcap epsilon"),
+        (c_int64, "activation by_position size renormalizes kv_heads window"),
+        (c_int64, "cache_offset ring_offset"),
+        (c_float, "scale softcap epsilon growth"),
+    )
+
+
+class Blocks(Structure):
+    _fields_ = _fields((c_void_p, "slot_mapping table_starts first"), (c_int64, "stride"))
+
+
+class RecurrentState(Structure):
+    _fields_ = _fields(
+        (c_void_p, "spans matrices rings"), (c_int64, "slot_stride ring_rows ring_width")
     )
 
 
 class Pass(Structure):
     _fields_ = _fields(
         (c_int64, "tokens logit_count chunks"),
-        (c_void_p, "token_ids positions slot_mapping query_starts logit_indices"),
-        (c_void_p, "block_table_starts block_tables cache"),
-        (c_int64, "block_stride"),
+        (c_void_p, "token_ids positions query_starts logit_indices block_tables"),
+        (Blocks, "blocks window_blocks"),
+        (RecurrentState, "state"),
         (c_void_p, "buffers"),
         (c_int64, "may_use_vnni"),
     )
@@ -65,7 +77,7 @@ def kernels() -> ctypes.CDLL:
     """Raises UnavailableError if the library is missing or stale."""
     functions = cpu_library().functions
     layout = getattr(functions, "tokenrace_model_layout", lambda: None)()
-    if layout != BLOCK_SIZE << 24 | sizeof(Step) << 16 | sizeof(Pass) << 8 | sizeof(Source):
+    if layout != BLOCK_SIZE << 24 | sizeof(Step) << 14 | sizeof(Pass) << 6 | sizeof(Source):
         raise UnavailableError("the native kernels are out of date; `pip install .` rebuilds them")
     functions.tokenrace_matrix_bytes.restype = c_int64
     return functions

@@ -7,11 +7,14 @@ from engine.modeling.backends.base import Backend, LoadConfig, Model
 from engine.modeling.backends.cpu.kv_cache import CpuKVCache
 from engine.modeling.backends.cpu.matrix import INT8_BYTES, Packer
 from engine.modeling.backends.cpu.program import Program
+from engine.modeling.cache_spec import CacheSize
 from engine.modeling.forward_batch import ForwardBatch
 from engine.modeling.graph import Graph
 from engine.modeling.hub import ModelFiles
 from engine.modeling.kv_cache import KVCache
-from engine.modeling.weights import Conflicts, narrowed, open_weights
+from engine.modeling.weights.loader import Conflicts, open_weights
+from engine.modeling.weights.lora import Adapter
+from engine.modeling.weights.weight import narrowed
 from engine.system.pages import Arena
 
 
@@ -22,21 +25,21 @@ class CpuBackend(Backend):
     def __init__(self, graph: Graph, load: LoadConfig, stated: torch.dtype | None) -> None:
         self._graph, self._dtype = graph, load.dtype_for(stated)
         self._quantization = load.quantization
-        self.vocab_size, self.kv_shapes = graph.outputs[0].width, graph.kv_shapes
+        self.vocab_size, self.cache_spec = graph.outputs[0].width, graph.cache_spec
         size = INT8_BYTES if load.quantization else narrowed(stated, self._dtype).itemsize
         self.weight_bytes = int(graph.parameters * size)
 
-    def load(self, files: ModelFiles) -> tuple[Model, Conflicts]:
-        weights, conflicts = open_weights(files.fetch_weights(), self._graph, self._dtype)
+    def load(self, files: ModelFiles, adapter: Adapter | None) -> tuple[Model, Conflicts]:
+        weights, conflicts = open_weights(files.fetch_weights(), self._graph, self._dtype, adapter)
         arena = Arena()
         program = Program(self._graph, Packer(weights, self._quantization, arena))
         self.weight_bytes = arena.used
 
         def forward(batch: ForwardBatch, cache: KVCache) -> Tensor:
             assert isinstance(cache, CpuKVCache)
-            return program.run(batch, cache.blocks)[0]
+            return program.run(batch, cache.memory)[0]
 
         return forward, conflicts
 
-    def kv_cache(self, blocks: int) -> KVCache:
-        return CpuKVCache(self.kv_shapes, blocks)
+    def kv_cache(self, size: CacheSize) -> KVCache:
+        return CpuKVCache(self.cache_spec, size)

@@ -6,9 +6,10 @@ from ctypes import byref
 import torch
 from torch import Tensor
 
-from engine.modeling import graph as g
+from engine.modeling import ops
 from engine.modeling.backends.cpu import abi
-from engine.modeling.weights import Weight
+from engine.modeling.backends.tensors import vectors_of
+from engine.modeling.weights.weight import Weight
 from engine.system.pages import Arena
 from engine.system.threads import start_kernel_threads
 
@@ -25,27 +26,26 @@ class Packer:
         self._matrices: dict[object, abi.Matrix] = {}  # so that a tied weight is held once
         self.kept: list[Tensor] = []  # the memory behind all that it has given
 
-    def floats(self, numbers: Tensor) -> int:
-        """The address of a float32 copy."""
-        self.kept.append(numbers.to(torch.float32, copy=True).contiguous())
-        return self.kept[-1].data_ptr()
+    def vectors(self, op: ops.Op) -> list[int | None]:
+        """The addresses of its factors and its shifts."""
+        scales, addresses = self._outlier_scales(op), list[int | None]()
+        for each in vectors_of(op, self._weights):
+            if each is not None:
+                each = (each if scales is None else each / scales).clone().contiguous()
+                self.kept.append(each)
+            addresses.append(None if each is None else each.data_ptr())
+        return addresses
 
-    def norm(self, op: g.Norm) -> list[int]:
-        """Its gains, and any shifts."""
-        scales = self._outlier_scales(op)
-        tensors = (self._weights[name].read() for name in op.weights)
-        return [self.floats(each if scales is None else each / scales) for each in tensors]
-
-    def matrix(self, op: g.Linear | g.Embedding) -> abi.Matrix:
+    def matrix(self, op: ops.Linear | ops.Embedding) -> abi.Matrix:
         """One projection's rows after another's. A table of positions is never quantized."""
         weights = [self._weights[name] for name in op.weights if name.endswith(".weight")]
         biases = [self._weights[name] for name in op.weights if name.endswith(".bias")]
         encodings = {each.encoding for each in weights}
         encoding = encodings.pop() if len(encodings) == 1 else torch.float32
-        if isinstance(op, g.Linear) or not op.by_position:
+        if op.may_quantize if isinstance(op, ops.Linear) else not op.by_position:
             encoding = self._quantization or encoding
-        is_gated = isinstance(op, g.Linear) and op.activation == "swiglu"
-        scales = self._outlier_scales(op.x) if isinstance(op, g.Linear) else None
+        is_gated = isinstance(op, ops.Linear) and op.is_gated
+        scales = self._outlier_scales(op.x) if isinstance(op, ops.Linear) else None
 
         key = (*weights, *biases, encoding, is_gated, scales is None)
         if key not in self._matrices:
@@ -57,14 +57,14 @@ class Packer:
             self._matrices[key] = matrix
         return self._matrices[key]
 
-    def _outlier_scales(self, op: g.Op) -> Tensor | None:
+    def _outlier_scales(self, op: ops.Op) -> Tensor | None:
         """What moves from a norm's large gains into the next matrix.
 
         In int8, one huge input would leave the 63 that share its step only a few levels.
         """
-        if not (self._quantization and isinstance(op, g.Norm) and op.has_outliers):
+        if not (self._quantization and isinstance(op, ops.Norm) and op.has_outliers and op.gain):
             return None
-        sizes = self._weights[f"{op.name}.weight"].read().float().abs()
+        sizes = self._weights[op.gain].read().float().abs()
         return (sizes / sizes.median()).nan_to_num(1, posinf=1).clamp(min=1)
 
 

@@ -9,25 +9,47 @@ from ctypes import byref
 import torch
 from torch import Tensor
 
-from engine.modeling import graph as g
+from engine.modeling import ops
 from engine.modeling.backends.cpu import abi
 from engine.modeling.backends.cpu.matrix import Packer
-from engine.modeling.forward_batch import BLOCK_SIZE, ForwardBatch
-from engine.modeling.kv_cache import KVShape
+from engine.modeling.backends.cpu.memory import CacheMemory, floats_in_block
+from engine.modeling.cache_spec import AttentionLayer
+from engine.modeling.forward_batch import ForwardBatch
+from engine.modeling.graph import Graph
 from engine.system.threads import start_kernel_threads
+
+_KINDS = {
+    ops.Embedding: abi.Kind.EMBED,
+    ops.Select: abi.Kind.SELECT,
+    ops.Norm: abi.Kind.NORM,
+    ops.Angles: abi.Kind.ANGLES,
+    ops.Rotary: abi.Kind.ROTATE,
+    ops.Multiply: abi.Kind.MULTIPLY,
+    ops.Scale: abi.Kind.MULTIPLY,
+    ops.Linear: abi.Kind.LINEAR,
+    ops.Experts: abi.Kind.EXPERTS,
+    ops.Attention: abi.Kind.ATTEND,
+    ops.Convolution: abi.Kind.CONVOLVE,
+    ops.DeltaRule: abi.Kind.DELTA_RULE,
+}
+# An operation's inputs, to the fields of its step.
+_VIEWS = {"x": "source", "query": "source", "key": "keys", "value": "values"}
+_VIEWS |= dict.fromkeys(("gate", "gates", "scores"), "gates")
 
 
 class Program:
-    """`kv_shapes` are those of the cache, if that has more layers than the graph."""
+    """`layers` are those of the cache, if that has more than the graph."""
 
     may_use_vnni = True  # the results are the same without
 
-    def __init__(self, graph: g.Graph, packer: Packer, kv_shapes: Sequence[KVShape] = ()) -> None:
+    def __init__(self, graph: Graph, packer: Packer, layers: Sequence[AttentionLayer] = ()) -> None:
         self._kernels, self._kept = abi.kernels(), packer.kept
-        self._kv_shapes = kv_shapes or graph.kv_shapes
-        self._selected = graph.selected
+        self._layers = layers or graph.cache_spec.layers
+        self._selected, self._state_places = graph.selected, graph.state_places
         self._views, widths = _assign_buffers(graph)
-        steps = [self._step(op, packer) for op in graph.ops if type(op) not in (g.Input, g.Columns)]
+        steps = [
+            self._step(op, packer) for op in graph.ops if type(op) not in (ops.Input, ops.Columns)
+        ]
         self._steps = (abi.Step * len(steps))(*steps)
 
         # Inputs and outputs are tensors of their own, and all other buffers share one.
@@ -39,17 +61,17 @@ class Program:
         *self._starts, self._shared_width = itertools.accumulate(shared, initial=0)
 
     def run(
-        self, batch: ForwardBatch | None, cache: Tensor | None, *inputs: Tensor
+        self, batch: ForwardBatch | None, cache: CacheMemory | None, *inputs: Tensor
     ) -> list[Tensor]:
-        """`cache` has a row for each block. A graph may need neither it nor the batch."""
+        """A graph may need neither a cache nor a batch."""
         tokens = len(inputs[0] if batch is None else batch.token_ids)
         call = abi.Pass(tokens, may_use_vnni=self.may_use_vnni)
         if batch is not None:
             call.logit_count, call.chunks = len(batch.logit_indices), len(batch.chunks)
-            for name in ForwardBatch._fields[3:]:
+            for name in ("token_ids", "positions", "query_starts", "logit_indices", "block_tables"):
                 setattr(call, name, getattr(batch, name).data_ptr())
-        if cache is not None:
-            call.cache, call.block_stride = cache.data_ptr(), cache.stride(0)
+            if cache is not None:
+                cache.lend_to(call, batch)
 
         shared = torch.empty(tokens, self._shared_width, dtype=torch.float32)
         base = shared.data_ptr()
@@ -69,59 +91,68 @@ class Program:
             raise MemoryError("the CPU kernels could not allocate their scratch memory")
         return outputs
 
-    def _step(self, op: g.Op, packer: Packer) -> abi.Step:
+    def _step(self, op: ops.Op, packer: Packer) -> abi.Step:
         """The kernels check nothing, so shapes are asserted here."""
-        views = self._views
-        step = abi.Step(is_selected=op in self._selected, out=views[op])
         assert len({each in self._selected for each in op.inputs}) <= 1
+        views, fields = self._views, vars(op)
+        step = abi.Step(_KINDS[type(op)], op in self._selected, out=views[op])
+        step.factors, step.shifts = packer.vectors(op)
+        step.adds = bool(fields.get("residual"))
+        step.activation = abi.ACTIVATIONS.index(fields.get("activation"))
+        for name, view in _VIEWS.items():
+            if given := fields.get(name):
+                setattr(step, view, views[given])
+
+        def pack(*layers: ops.Linear | ops.Embedding) -> None:
+            step.matrices = (abi.Matrix * len(layers))(*map(packer.matrix, layers))
+
         match op:
-            case g.Embedding():
-                step.kind, step.by_position = abi.Kind.EMBED, op.by_position
-                step.matrix, step.adds = packer.matrix(op), bool(op.residual)
-            case g.Norm():
+            case ops.Embedding():
+                pack(op)
+                step.by_position, step.scale = op.by_position, op.scale
+            case ops.Norm():
                 assert op.width % op.size == 0
-                step.kind, step.source, step.size = abi.Kind.NORM, views[op.x], op.size
-                step.factors, step.shifts, *_ = *packer.norm(op), None
-                step.epsilon = op.epsilon
-            case g.Linear():
-                step.kind, step.source = abi.Kind.LINEAR, views[op.x]
-                step.matrix, step.adds = packer.matrix(op), bool(op.residual)
-                step.activation = abi.ACTIVATIONS.index(op.activation)
-            case g.Angles():
-                step.kind, step.scale = abi.Kind.ANGLES, op.scale
-                step.factors = packer.floats(torch.tensor(op.frequencies, dtype=torch.float32))
-            case g.Rotary():
-                step.kind, step.source = abi.Kind.ROTATE, views[op.angles]
-            case g.Attention():
-                assert op.state == self._kv_shapes[op.layer] and op not in self._selected
-                step.kind, step.source = abi.Kind.ATTEND, views[op.query]
-                step.keys, step.values = views[op.key], views[op.value]
-                step.cache_offset = floats_in_block(self._kv_shapes[: op.layer])
+                step.size, step.epsilon = op.size, op.epsilon
+            case ops.Linear():
+                pack(op)
+                step.scale, step.softcap = op.scale, op.softcap or 0
+            case ops.Experts():
+                pack(*(layer for number in range(op.count) for layer in op.expert(number)))
+                step.size, step.renormalizes = op.top_k, op.renormalizes
+            case ops.Multiply():
+                assert op.gate.width in (1, op.width)
+            case ops.Angles():
+                step.scale, step.growth, step.size = op.scale, op.growth, op.period
+            case ops.Rotary():
+                assert op.width % op.head_size == 0
+                step.source, step.size = views[op.angles], op.head_size
+            case ops.Attention():
+                stored, (step.kv_heads, step.size, _) = self._layers[op.layer], op.shape
+                assert (op.shape, op.as_layer.has_window) == (stored.shape, stored.has_window)
+                step.cache_offset = floats_in_block(self._layers[: op.layer], stored.has_window)
                 step.scale, step.softcap = op.params.scale, op.params.softcap or 0
-                step.size, step.window = op.state.key_size, min(op.params.window or 0, 2**62)
-            case g.Select():
-                assert op.x not in self._selected
-                step.kind, step.source = abi.Kind.SELECT, views[op.x]
-            case _:
-                raise NotImplementedError(f"the CPU kernels have no {type(op).__name__}")
+                step.window = min(op.params.window or 0, 2**62)
+            case ops.Convolution():
+                step.size, step.ring_offset = op.size, self._state_places[op].inputs
+            case ops.DeltaRule():
+                step.size, (step.cache_offset, step.ring_offset) = (
+                    op.key_size,
+                    self._state_places[op],
+                )
         return step
 
 
-def floats_in_block(shapes: Sequence[KVShape]) -> int:
-    return BLOCK_SIZE * sum(each.numbers_per_token for each in shapes)
-
-
-def _assign_buffers(graph: g.Graph) -> tuple[dict[g.Op, abi.View], list[int]]:
+def _assign_buffers(graph: Graph) -> tuple[dict[ops.Op, abi.View], list[int]]:
     """Where each result lies, and each buffer's width. One that nothing will read is used again."""
-    views: dict[g.Op, abi.View] = {}
+    views: dict[ops.Op, abi.View] = {}
     widths: list[int] = []
     free: dict[tuple[bool, int], list[int]] = defaultdict(list)
-    holders: dict[int, set[g.Op]] = defaultdict(set)
+    holders: dict[int, set[ops.Op]] = defaultdict(set)
     for op in graph.ops:
-        if isinstance(op, g.Columns):
+        if isinstance(op, ops.Columns):
             whole = views[op.x]
             views[op] = abi.View(whole.buffer, whole.column + op.start, op.width, whole.stride)
-        elif overwritten := op.x if isinstance(op, g.Rotary) else getattr(op, "residual", None):
+        elif overwritten := op.x if isinstance(op, ops.Rotary) else getattr(op, "residual", None):
             assert overwritten in graph.dead_after[op], "an overwritten result is read again"
             assert overwritten.width == op.width
             views[op] = views[overwritten]

@@ -7,11 +7,13 @@ from engine.modeling.backends.cuda.graphs import GraphRunner, buckets
 from engine.modeling.backends.cuda.kv_cache import TritonKVCache
 from engine.modeling.backends.cuda.logprobs import logprob_table
 from engine.modeling.backends.cuda.program import Program
+from engine.modeling.cache_spec import CacheSize
 from engine.modeling.graph import Graph
 from engine.modeling.hub import ModelFiles
 from engine.modeling.kv_cache import KVCache
 from engine.modeling.logprobs import LogprobTable
-from engine.modeling.weights import Conflicts, open_weights
+from engine.modeling.weights.loader import Conflicts, open_weights
+from engine.modeling.weights.lora import Adapter
 
 
 class CudaBackend(Backend):
@@ -20,16 +22,16 @@ class CudaBackend(Backend):
 
     def __init__(self, graph: Graph, load: LoadConfig, dtype: torch.dtype, context: int) -> None:
         self._graph, self._load, self._dtype, self._context = graph, load, dtype, context
-        self.vocab_size, self.kv_shapes = graph.outputs[0].width, graph.kv_shapes
+        self.vocab_size, self.cache_spec = graph.outputs[0].width, graph.cache_spec
         self.weight_bytes = graph.parameters * dtype.itemsize
 
-    def load(self, files: ModelFiles) -> tuple[Model, Conflicts]:
-        weights, conflicts = open_weights(files.fetch_weights(), self._graph, self._dtype)
+    def load(self, files: ModelFiles, adapter: Adapter | None) -> tuple[Model, Conflicts]:
+        weights, conflicts = open_weights(files.fetch_weights(), self._graph, self._dtype, adapter)
         most = buckets(self._load.step_size)[-1]
         return Program(self._graph, weights, self._dtype, self._load.device, most), conflicts
 
-    def kv_cache(self, blocks: int) -> KVCache:
-        return TritonKVCache(self.kv_shapes, blocks, self._dtype, self._load.device)
+    def kv_cache(self, size: CacheSize) -> KVCache:
+        return TritonKVCache(self.cache_spec, size, self._dtype, self._load.device)
 
     def start(self, model: Model, cache: KVCache, vocab_size: int) -> tuple[Model, LogprobTable]:
         assert isinstance(model, Program) and isinstance(cache, TritonKVCache)

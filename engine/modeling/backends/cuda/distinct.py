@@ -4,26 +4,34 @@ import dataclasses
 import itertools
 from typing import Any
 
-from engine.modeling import graph as g
-from engine.modeling.kv_cache import AttentionLayer
+from engine.modeling import ops
+from engine.modeling.cache_spec import AttentionLayer
+from engine.modeling.graph import Graph, in_order
+from engine.modeling.ops import Op
+
+TABLE_ROWS = 1024  # of an embedding that is no head too; they compile into nothing
+_NAMES = ("name", "gain", "shift", "sinks", "scales")
 
 
-def distinct_layers(graph: g.Graph) -> tuple[g.Graph, list[Any]]:
+def distinct_layers(graph: Graph) -> tuple[Graph, list[Any]]:
     """Without each residual branch that repeats an earlier one's shapes; and those shapes."""
-    copies, shapes, layers = dict[g.Op, g.Op](), dict[Any, None](), itertools.count()
+    copies, shapes, layers = dict[Op, Any](), dict[Any, None](), itertools.count()
     for op in graph.ops:
         shape = _shape(op)
-        if isinstance(op, g.Linear) and op.residual and shape in shapes:
-            copies[op] = copies[op.residual]
+        if (stream := _stream_before(op)) and shape in shapes:
+            copies[op] = copies[stream]
             continue
         shapes[shape] = None
-        changes = {name: copies[x] for name, x in vars(op).items() if isinstance(x, g.Op)}
+        changes = {name: copies[x] for name, x in vars(op).items() if isinstance(x, Op)}
+        if isinstance(op, ops.Embedding) and not op.weights.keys() & {*(graph.tied or ())}:
+            changes["rows"] = min(op.rows, TABLE_ROWS)
         copies[op] = dataclasses.replace(op, **changes)  # type: ignore[type-var]
-    cut = g.Graph([copies[op] for op in graph.outputs])
-    for op in cut.ops:
-        if isinstance(op, g.Attention):
-            op.layer, op.params = next(layers), with_plain_scale(op.as_layer).params
-    return g.Graph(cut.outputs, tied=graph.tied), list(shapes)
+    outputs = [copies[op] for op in graph.outputs]
+    for op in in_order(outputs):
+        if isinstance(op, ops.Attention):
+            op.layer = op.shares.layer if op.shares else next(layers)
+            op.params = with_plain_scale(op.as_layer).params
+    return Graph(outputs, tied=graph.tied), list(shapes)
 
 
 def with_plain_scale(layer: AttentionLayer) -> AttentionLayer:
@@ -31,15 +39,23 @@ def with_plain_scale(layer: AttentionLayer) -> AttentionLayer:
     return layer._replace(params=layer.params._replace(scale=layer.shape.key_size**-0.5))
 
 
-def _shape(op: g.Op) -> tuple[Any, ...]:
+def _stream_before(op: Op) -> Op | None:
+    return op.x if isinstance(op, ops.Scale) else getattr(op, "residual", None)
+
+
+def _shape(op: Op) -> tuple[Any, ...]:
     """All that its kernels depend on, back to the residual stream."""
-    own = {name: x for name, x in vars(op).items() if name not in ("name", "layer", "frequencies")}
+    own = {name: x for name, x in vars(op).items() if name != "layer"}
     for name, value in own.items():
-        if isinstance(value, g.Op):
-            is_stream = isinstance(value, g.Embedding) or getattr(value, "residual", None)
+        if isinstance(value, Op):
+            is_stream = isinstance(value, ops.Embedding) or _stream_before(value)
             own[name] = "stream" if is_stream else _shape(value)
-    if isinstance(op, g.Linear):
+        elif name in (*_NAMES, "frequencies"):
+            own[name] = bool(value)
+    if isinstance(op, ops.Columns):
+        own["start"] %= 16  # its alignment
+    if isinstance(op, ops.Linear):
         own["projections"] = tuple(op.projections.values())
-    if isinstance(op, g.Attention):
+    if isinstance(op, ops.Attention):
         own["params"] = with_plain_scale(op.as_layer).params
     return type(op).__name__, *own.items()

@@ -8,7 +8,6 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -17,8 +16,9 @@ from engine.console import say
 from engine.errors import warn
 from engine.modeling.backends.base import LoadConfig
 from engine.modeling.backends.cuda.distinct import distinct_layers, with_plain_scale
+from engine.modeling.cache_spec import CacheSize, CacheSpec
 from engine.modeling.graph import Graph
-from engine.modeling.kv_cache import AttentionLayer, TorchKVCache
+from engine.modeling.kv_cache import TorchKVCache
 from engine.system.cache import cache_file, read_cached, write_cached
 
 CHILD = "engine.modeling.backends.cuda.check"
@@ -34,19 +34,23 @@ def why_untrusted(graph: Graph, load: LoadConfig, dtype: torch.dtype, context: i
 
 
 def kv_cache_on(
-    layers: Sequence[AttentionLayer], blocks: int, dtype: torch.dtype, device: torch.device
+    spec: CacheSpec, size: CacheSize, dtype: torch.dtype, device: torch.device
 ) -> TorchKVCache:
     """For the other backends, which use our attention on a GPU."""
-    shapes = [layer.shape for layer in layers]
     if device.type == "cuda":
-        job = "attention", list(dict.fromkeys(map(with_plain_scale, layers))), dtype, TEXT_TOKENS
+        job = (
+            "attention",
+            list(dict.fromkeys(map(with_plain_scale, spec.layers))),
+            dtype,
+            TEXT_TOKENS,
+        )
         if fault := _fault(device, job, job):
             warn(f"using slow attention, a sequence at a time: {fault}")
         else:
             from engine.modeling.backends.cuda.kv_cache import TritonKVCache
 
-            return TritonKVCache(shapes, blocks, dtype, device).compiled_for(layers)
-    return TorchKVCache(shapes, blocks, dtype, device)
+            return TritonKVCache(spec, size, dtype, device).compiled()
+    return TorchKVCache(spec, size, dtype, device)
 
 
 def _fault(device: torch.device, job: tuple[object, ...], facts: object) -> str | None:

@@ -24,12 +24,15 @@ class GraphRunner:
     """Once it is made, no batch compiles a kernel. A pass's logits last until the next pass."""
 
     def __init__(self, program: Program, cache: TritonKVCache, size: StepSize, context: int):
-        self.program, self._cache = program, cache
+        self.program, self._cache, self._sequences = program, cache, size.sequences
         most, device = buckets(size)[-1], program.device
         # All that a graph reads or leaves behind lies here, or in the weights and the cache.
-        room = 4 + 6 * most + size.sequences * blocks_for(min(context, len(cache.keys[0])))
+        tables = size.sequences * min(blocks_for(context), cache.size.blocks)
+        room = 4 + 11 * most + (2 if cache.size.window_blocks else 1) * tables
         self._packed = torch.zeros(room, dtype=torch.int64, device=device)
-        self._parts = self._packed.new_empty(6, most + UNPACK_TILE - most % UNPACK_TILE).unbind()
+        self._parts = self._packed.new_empty(
+            9, 3 * (most + UNPACK_TILE - most % UNPACK_TILE)
+        ).unbind()
         self._logits = program.logits(most)
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         with torch.cuda.device(device):
@@ -52,10 +55,17 @@ class GraphRunner:
                 self._run_padded(tokens)
 
     def _run_padded(self, tokens: int) -> None:
-        launch(unpack, (tokens // UNPACK_TILE + 1,), self._packed, *self._parts, UNPACK_TILE)
-        ids, positions, slots, starts, indices, tables = self._parts
+        ids, positions, slots, starts, indices, tables, *windows, spans = self._parts
+        cache, packed, chunks = self._cache, self._packed, min(tokens, self._sequences)
+        has_windows, has_state = cache.size.window_blocks > 0, cache.size.state_slots > 0
+        optional = *(x if has_windows else None for x in windows), spans if has_state else None
+        launch(
+            unpack, (tokens // UNPACK_TILE + 1,), packed, *self._parts[:6], *optional, UNPACK_TILE
+        )
         batch = ForwardBatch(
-            *((), self._packed, self._packed[:3], ids[:tokens], positions[:tokens], slots[:tokens]),
-            *(starts[: tokens + 1], indices[:tokens], tables[:tokens], self._packed),
+            *((), packed, packed[:3], ids[:tokens], positions[:tokens], slots[:tokens]),
+            *(starts[: chunks + 1], indices[:tokens], tables[:chunks]),
+            *(windows[0][: tokens * has_windows], windows[1][: chunks * has_windows]),
+            *(spans[: 3 * chunks * has_state], packed),
         )
         self.program.run(batch, self._cache, self._logits[:tokens])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 LEAST_TILE = 16  # what the matrix instructions take
+ROW_TILE = 1024  # of the kernels that work on each number alone
 NARROW_OUTPUTS = 4096  # a layer with no more has too few tiles to fill a GPU, unless they are small
 
 
@@ -64,7 +65,9 @@ def linear_tile(
 
 def attention_tile(group: int, width: int, dtype: torch.dtype, chip: Chip) -> AttentionTile:
     """`group` query heads share a key head, whose keys or values are `width` wide."""
-    if dtype == torch.float32:
+    if width > 256:
+        tile = AttentionTile(16, 16, 8, 1)
+    elif dtype == torch.float32:
         tile = AttentionTile(32 if width <= 128 else 16, 16, 8, 2)
     elif width > 128:
         tile = AttentionTile(32, 32, 8, 3)

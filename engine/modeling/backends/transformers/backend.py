@@ -13,12 +13,15 @@ from engine.modeling.backends.base import Backend, LoadConfig, Model
 from engine.modeling.backends.cpu.abi import why_unusable
 from engine.modeling.backends.cpu.kv_cache import CpuKVCache
 from engine.modeling.backends.cuda.first_use import kv_cache_on
+from engine.modeling.backends.transformers.adapter import merge_into
 from engine.modeling.backends.transformers.forward import Module, forward
 from engine.modeling.backends.transformers.packed import narrowest, pack_linear_layers
 from engine.modeling.backends.transformers.probe import check_skeleton, probe, probe_logits
+from engine.modeling.cache_spec import CacheSize
 from engine.modeling.hub import ModelFiles
 from engine.modeling.kv_cache import KVCache
-from engine.modeling.weights import Conflicts, no_such_weight
+from engine.modeling.weights.loader import Conflicts, no_such_weight
+from engine.modeling.weights.lora import Adapter
 
 
 class TransformersBackend(Backend):
@@ -34,31 +37,33 @@ class TransformersBackend(Backend):
         self._how = {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": False}
         with torch.device("meta"):  # the modules, with no memory behind them
             skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), **self._how).eval()
-        self.kv_shapes = check_skeleton(skeleton, context)
+        self.cache_spec = check_skeleton(skeleton, context)
         self.vocab_size: int = min(map(len, _embedding_and_head(skeleton)))
         self._is_tied = operator.is_(*_embedding_and_head(skeleton))
         self.weight_bytes: int = skeleton.num_parameters() * dtype.itemsize  # as it loads
         has_experts = any(each.dim() > 2 for each in skeleton.parameters())  # stacks of matrices
         self.multiplies_in_torch = has_experts or not self._has_kernels
 
-    def load(self, files: ModelFiles) -> tuple[Model, Conflicts]:
+    def load(self, files: ModelFiles, adapter: Adapter | None) -> tuple[Model, Conflicts]:
         model, conflicts = self._read(files)
+        if adapter:
+            merge_into(model, adapter, self.vocab_size)
+        model.to(self._load.device)
         if (dtype := self._load.dtype) not in (None, self._arithmetic):
             for weight in model.parameters():
                 if narrowest(torch.atleast_1d(weight)) == torch.float32:
                     weight.data = weight.data.to(dtype).float()
-        self._layers = probe(model, self.vocab_size, self._context)
-        self.kv_shapes = [layer.shape for layer in self._layers]
+        self.cache_spec = probe(model, self.vocab_size, self._context)
         if self._has_kernels:
-            run = partial(probe_logits, model, self.kv_shapes, self.vocab_size, self._context)
+            run = partial(probe_logits, model, self.cache_spec, self.vocab_size, self._context)
             packed_bytes = pack_linear_layers(model, self._load.quantization, run)
             self.weight_bytes = packed_bytes + sum(each.nbytes for each in model.parameters())
         return partial(forward, model), conflicts
 
-    def kv_cache(self, blocks: int) -> KVCache:
+    def kv_cache(self, size: CacheSize) -> KVCache:
         if self._has_kernels:
-            return CpuKVCache(self.kv_shapes, blocks)
-        return kv_cache_on(self._layers, blocks, self._arithmetic, self._load.device)
+            return CpuKVCache(self.cache_spec, size)
+        return kv_cache_on(self.cache_spec, size, self._arithmetic, self._load.device)
 
     def _read(self, files: ModelFiles) -> tuple[Module, Conflicts]:
         model, report = AutoModelForCausalLM.from_pretrained(
@@ -73,7 +78,7 @@ class TransformersBackend(Backend):
         if absent := [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]:
             raise no_such_weight(min(absent))
         is_untied = self._is_tied and not operator.is_(*_embedding_and_head(model))
-        return model.to(self._load.device), Conflicts([*report["unexpected_keys"]], is_untied)
+        return model, Conflicts([*report["unexpected_keys"]], is_untied)
 
 
 def _embedding_and_head(model: Module) -> tuple[torch.Tensor, torch.Tensor]:

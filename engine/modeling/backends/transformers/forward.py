@@ -1,16 +1,16 @@
 """How a Transformers model is called with an attention function of ours."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
 from engine.errors import InputError
+from engine.modeling.cache_spec import AttentionParams
 from engine.modeling.forward_batch import ForwardBatch
-from engine.modeling.kv_cache import AttentionParams, KVCache
 
 Module = Any  # a Transformers model with a language head
 
@@ -19,13 +19,19 @@ _HARMLESS = {"dropout", "is_causal", "position_ids", "cache_position", "use_cach
 _HARMLESS |= {"logits_to_keep", "output_attentions", "output_hidden_states", "output_router_logits"}
 
 
+class Attends(Protocol):
+    def attend(
+        self, layer: int, batch: ForwardBatch, qkv: Sequence[Tensor], params: AttentionParams
+    ) -> Tensor: ...
+
+
 def use_our_attention(model: Module) -> None:
     AttentionInterface.register("tokenrace", _attend)
     model.set_attn_implementation("tokenrace")
 
 
 @torch.inference_mode()
-def forward(model: Module, batch: ForwardBatch, cache: KVCache) -> Tensor:
+def forward(model: Module, batch: ForwardBatch, cache: Attends) -> Tensor:
     layers = itertools.count()  # in the order in which they call
     logits: Tensor = model(
         input_ids=batch.token_ids[None],

@@ -7,11 +7,12 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from engine.errors import InputError
-from engine.modeling import graph as g
+from engine.modeling import ops
 from engine.modeling.backends.cpu.matrix import Packer
 from engine.modeling.backends.cpu.program import Program
 from engine.modeling.backends.transformers.forward import Module
-from engine.modeling.weights import Weight
+from engine.modeling.graph import Graph
+from engine.modeling.weights.weight import Weight
 from engine.system.pages import Arena, return_freed_pages
 
 
@@ -22,8 +23,8 @@ class PackedLinear(torch.nn.Module):
         weights = {".weight": Weight(weight.shape, narrowest(weight), weight.__getitem__)}
         if original.bias is not None:
             weights[".bias"] = Weight.of(original.bias)
-        x = g.Input(weight.shape[1])
-        graph = g.Graph([g.Linear(x, {"": len(weight)}, original.bias is not None)], [x])
+        x = ops.Input(weight.shape[1])
+        graph = Graph([ops.Linear(x, {"": len(weight)}, original.bias is not None)], [x])
         self._program = Program(graph, Packer(weights, quantization, arena))
         # Models ask a weight for its type or its device. One that reads it gets NaN, and is caught.
         self.weight = weight.new_tensor(torch.nan).expand_as(original.weight)

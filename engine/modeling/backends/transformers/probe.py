@@ -12,8 +12,15 @@ from torch import Tensor
 
 from engine.errors import InputError
 from engine.modeling.backends.transformers.forward import Module, forward, use_our_attention
+from engine.modeling.cache_spec import (
+    AttentionLayer,
+    AttentionParams,
+    CacheSize,
+    CacheSpec,
+    KVShape,
+)
 from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
-from engine.modeling.kv_cache import AttentionLayer, AttentionParams, KVShape, TorchKVCache
+from engine.modeling.kv_cache import TorchKVCache
 
 _PROBE_TOKENS = 12
 
@@ -23,10 +30,6 @@ class _Recorder:
 
     def __init__(self) -> None:
         self.layers: list[AttentionLayer] = []
-
-    @property
-    def shapes(self) -> list[KVShape]:
-        return [layer.shape for layer in self.layers]
 
     def attend(
         self, layer: int, batch: ForwardBatch, qkv: Sequence[Tensor], params: AttentionParams
@@ -40,15 +43,15 @@ class _Recorder:
         use_our_attention(model)
         forward(model, ForwardBatch.of([SequenceChunk([0], 0, [0], 1)], 1, model.device), self)
         layers = model.config.get_text_config().num_hidden_layers
-        if len(self.shapes) != layers:
+        if len(self.layers) != layers:
             raise InputError(
                 f"its {layers} layers call a replaceable attention function "
-                f"{len(self.shapes)} times, where once each is needed"
+                f"{len(self.layers)} times, where once each is needed"
             )
 
 
-def check_skeleton(skeleton: Module, context: int) -> list[KVShape]:
-    """The checks that need no weights. Returns an estimate of the cache's shapes, or nothing."""
+def check_skeleton(skeleton: Module, context: int) -> CacheSpec:
+    """The checks that need no weights. Returns an estimate of what it caches, or nothing."""
     config = skeleton.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
@@ -56,18 +59,18 @@ def check_skeleton(skeleton: Module, context: int) -> list[KVShape]:
     recorder = _Recorder()
     try:
         recorder.run(skeleton)
-        shapes = recorder.shapes
+        layers = recorder.layers
     except InputError:
         raise
     except Exception:
         # A layer that looks at its values, such as a router of experts, cannot run without
         # weights. `probe` repeats every check with them.
-        shapes = recorder.shapes[:1] * config.num_hidden_layers
+        layers = recorder.layers[:1] * config.num_hidden_layers
     _check_windows(config, recorder.layers, context)
-    return shapes
+    return CacheSpec(layers)
 
 
-def probe(model: Module, vocab_size: int, context: int) -> list[AttentionLayer]:
+def probe(model: Module, vocab_size: int, context: int) -> CacheSpec:
     """Moves a model from its own attention to ours, and returns what its layers ask of that."""
     token_ids = _probe_ids(model, vocab_size, context)
     with torch.inference_mode():
@@ -76,16 +79,16 @@ def probe(model: Module, vocab_size: int, context: int) -> list[AttentionLayer]:
     recorder = _Recorder()
     recorder.run(model)
     _check_windows(model.config.get_text_config(), recorder.layers, context)
-    ours = probe_logits(model, recorder.shapes, vocab_size, context)
+    ours = probe_logits(model, spec := CacheSpec(recorder.layers), vocab_size, context)
     _check_logits(ours, own.logits[0, :, :vocab_size], model.dtype)
-    return recorder.layers
+    return spec
 
 
 @torch.inference_mode()
-def probe_logits(model: Module, shapes: list[KVShape], vocab_size: int, context: int) -> Tensor:
+def probe_logits(model: Module, spec: CacheSpec, vocab_size: int, context: int) -> Tensor:
     """In two chunks. The second follows another sequence, which shows a layer that mixes them."""
     token_ids = _probe_ids(model, vocab_size, context)
-    cache, half = TorchKVCache(shapes, 2, model.dtype, model.device), len(token_ids) // 2
+    cache, half = TorchKVCache(spec, CacheSize(2), model.dtype, model.device), len(token_ids) // 2
     first = [SequenceChunk(token_ids[: half or 1], 0, [0], half)]
     rest = SequenceChunk(token_ids[half:], half, [0], len(token_ids) - half)
     passes = first, [SequenceChunk(token_ids[::-1], 0, [1]), rest]

@@ -8,6 +8,7 @@ splits, or each may have its own, and the bits are the same.
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)
 LEAST_SCORE = tl.constexpr(-1e30)  # finite, so that a softmax over no keys makes no NaN
 
 
@@ -27,16 +28,20 @@ def _store_rows(start, rows, is_wanted, numbers, SIZE: tl.constexpr, WIDTH: tl.c
 
 
 @triton.jit
-def _rotated(x, heads, is_head, angles, token, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+def _rotated(
+    x, heads, is_head, angles, token, TURNED: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
+):
+    """The first TURNED numbers of each head are turned."""
     own = _load_rows(x, heads, is_head, SIZE, WIDTH).to(tl.float32)
     if angles is not None:
-        HALF: tl.constexpr = SIZE // 2
+        HALF: tl.constexpr = TURNED // 2
         column = tl.arange(0, WIDTH)[None, :]
-        is_number = is_head[:, None] & (column < SIZE)
-        other = tl.load(x + heads[:, None] * SIZE + (column + HALF) % SIZE, is_number, 0)
-        cos = tl.load(angles + token * SIZE + column % HALF)
-        sin = tl.load(angles + token * SIZE + HALF + column % HALF)
-        own = tl.fma(own, cos, other * tl.where(column < HALF, -sin, sin))
+        is_number = is_head[:, None] & (column < TURNED)
+        other = tl.load(x + heads[:, None] * SIZE + (column + HALF) % TURNED, is_number, 0)
+        cos = tl.load(angles + token * TURNED + column % HALF)
+        sin = tl.load(angles + token * TURNED + HALF + column % HALF)
+        turned = tl.fma(own, cos, other * tl.where(column < HALF, -sin, sin))
+        own = tl.where(is_number, turned, own)
     return own
 
 
@@ -45,7 +50,8 @@ def rotate_and_store(
     query,
     key,
     value,
-    angles,
+    query_angles,
+    key_angles,
     queries,
     keys,
     values,
@@ -56,6 +62,7 @@ def rotate_and_store(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_WIDTH: tl.constexpr,
+    TURNED: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -63,22 +70,21 @@ def rotate_and_store(
 ):
     """A program for each token and key head. A padding token has the slot -1."""
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) + tl.arange(0, 1)
-    slot = tl.load(slot_mapping + token + tl.arange(0, 1))
-    at, is_head = slot * HEADS + head, head < HEADS
     group = tl.program_id(1) * GROUP + tl.arange(0, GROUP_WIDTH)
     in_group = tl.arange(0, GROUP_WIDTH) < GROUP
     query += token * query_stride
-    own_query = _rotated(query, group, in_group, angles, token, KEY_SIZE, KEY_WIDTH)
-    own_key = _rotated(key + token * key_stride, head, is_head, angles, token, KEY_SIZE, KEY_WIDTH)
-    own_value = _load_rows(value + token * value_stride, head, is_head, VALUE_SIZE, VALUE_WIDTH)
-    own_value = own_value.to(values.dtype.element_ty)
-
-    # As in the reference, a bad value's NaN moves to its key, where a mask can hide it.
-    poison = own_value.to(tl.float32) * 0.0
-    is_real = slot >= 0
+    own_query = _rotated(query, group, in_group, query_angles, token, TURNED, KEY_SIZE, KEY_WIDTH)
     _store_rows(queries, token * HEADS * GROUP + group, in_group, own_query, KEY_SIZE, KEY_WIDTH)
-    _store_rows(keys, at, is_real, own_key + tl.sum(poison), KEY_SIZE, KEY_WIDTH)
-    _store_rows(values, at, is_real, tl.where(poison == 0, own_value, 0), VALUE_SIZE, VALUE_WIDTH)
+    if key is not None:  # or the layer shares an earlier one's
+        slot = tl.load(slot_mapping + token + tl.arange(0, 1))
+        at, is_head, is_real = slot * HEADS + head, head < HEADS, slot >= 0
+        key, value = key + token * key_stride, value + token * value_stride
+        own_key = _rotated(key, head, is_head, key_angles, token, TURNED, KEY_SIZE, KEY_WIDTH)
+        own = _load_rows(value, head, is_head, VALUE_SIZE, VALUE_WIDTH).to(values.dtype.element_ty)
+        # As in the reference, a bad value's NaN moves to its key, where a mask can hide it.
+        poison = own.to(tl.float32) * 0.0
+        _store_rows(keys, at, is_real, own_key + tl.sum(poison), KEY_SIZE, KEY_WIDTH)
+        _store_rows(values, at, is_real, tl.where(poison == 0, own, 0), VALUE_SIZE, VALUE_WIDTH)
 
 
 @triton.jit
@@ -93,6 +99,15 @@ def _empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr):
     """The largest score so far, the sum of the weights, and the weighted values."""
     largest, total = tl.full([ROWS], LEAST_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
     return largest, total, tl.zeros([ROWS, WIDTH], tl.float32)
+
+
+@triton.jit
+def _first_softmax(sinks, heads, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """That into which the splits are merged. A sink is a score with no value."""
+    largest, total, mixed = _empty_softmax(ROWS, WIDTH)
+    if sinks is not None:
+        largest, total = tl.load(sinks + heads) * LOG2_E, total + 1
+    return largest, total, mixed
 
 
 @triton.jit
@@ -113,6 +128,7 @@ def attend(
     split_sums,
     tiles,
     tables,
+    sinks,
     scale,
     SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -147,13 +163,14 @@ def attend(
     query = _load_rows(queries, rows, is_query, KEY_SIZE, KEY_WIDTH)
     oldest = tl.maximum(start + 1 - WINDOW, 0) if WINDOW else 0
 
-    all_largest, all_total, all_mixed = _empty_softmax(QUERIES, VALUE_WIDTH)
+    heads = head * GROUP + index % GROUP
+    all_largest, all_total, all_mixed = _first_softmax(sinks, heads, QUERIES, VALUE_WIDTH)
     for split in range(first_split, last_split, tl.num_programs(1)):
         largest, total, mixed = _empty_softmax(QUERIES, VALUE_WIDTH)
         skipped = _in_split(oldest // KEYS, split, RUN, SPLITS)
         for turn in range(skipped, _in_split(tl.cdiv(end, KEYS), split, RUN, SPLITS)):
             seen = ((turn // RUN * SPLITS + split) * RUN + turn % RUN) * KEYS + tl.arange(0, KEYS)
-            is_key = seen < end
+            is_key = (seen < end) & (seen >= oldest)  # a block that the window has passed is gone
             block = tl.load(table + seen // BLOCK_SIZE, is_key, 0).to(tl.int32)
             slot = block * BLOCK_SIZE + seen % BLOCK_SIZE
             key = _load_rows(keys, slot * HEADS + head, is_key, KEY_SIZE, KEY_WIDTH)
@@ -164,7 +181,7 @@ def attend(
                 scores = tl.fma(tl.sigmoid(2 / SOFTCAP * scores), 2.0, -1.0) * SOFTCAP
             distance = position[:, None] - seen[None, :]
             is_visible = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
-            scores = tl.where(is_visible, scores * 1.4426950408889634, -float("inf"))
+            scores = tl.where(is_visible, scores * LOG2_E, -float("inf"))
 
             new_largest = tl.maximum(largest, tl.max(scores, 1))
             weights, decay = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
@@ -190,6 +207,7 @@ def merge(
     split_values,
     split_sums,
     positions,
+    sinks,
     result,
     VALUE_SIZE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
@@ -199,7 +217,9 @@ def merge(
     """A program for each token and query head."""
     row = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1) + tl.arange(0, 1)
     position = tl.load(positions + tl.program_id(0) + tl.arange(0, 1))
-    largest, total, mixed = _empty_softmax(1, VALUE_WIDTH)
+    largest, total, mixed = _first_softmax(
+        sinks, tl.program_id(1) + tl.arange(0, 1), 1, VALUE_WIDTH
+    )
     for split in tl.static_range(SPLITS):  # unrolled, so that all its loads are in flight at once
         at, has_keys = row * SPLITS + split, position >= split * RUN_KEYS
         largest, total, mixed = _merged(

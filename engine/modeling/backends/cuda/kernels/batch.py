@@ -13,6 +13,9 @@ def unpack(
     query_starts,
     logit_indices,
     table_starts,
+    window_slots,
+    window_starts,
+    spans,
     TILE: tl.constexpr,
 ):
     """Copies a ForwardBatch's parts to fixed addresses, and pads them. The tables stay in place."""
@@ -25,8 +28,21 @@ def unpack(
     part += 3 * tokens
     tl.store(query_starts + at, tl.load(part, at < chunks, tokens))
     tl.store(logit_indices + at, tl.load(part + chunks + 1, at < logits, 0))
+    part += chunks + 1 + logits
     tables = 3 + 3 * tokens + 2 * chunks + 1 + logits
-    tl.store(table_starts + at, tables + tl.load(part + chunks + 1 + logits, at < chunks, 0))
+    if window_slots is not None:
+        tables += tokens + chunks
+    if spans is not None:
+        tables += 3 * chunks
+    tl.store(table_starts + at, tables + tl.load(part, at < chunks, 0))
+    part += chunks
+    if window_slots is not None:
+        tl.store(window_slots + at, tl.load(part, at < tokens, -1))
+        tl.store(window_starts + at, tables + tl.load(part + tokens, at < chunks, 0))
+        part += tokens + chunks
+    if spans is not None:
+        for field in tl.static_range(3):
+            tl.store(spans + 3 * at + field, tl.load(part + 2 * at + field, at < chunks, 0))
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "query_starts", "table_starts"])

@@ -1,0 +1,38 @@
+"""A config's rotary embedding. It has one scheme, or one for each type of layer."""
+
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from engine.modeling.ops import Angles
+
+# LongRoPE takes its short factors. config.py sees to it that those hold for the whole context.
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+
+
+def covers_rope(config: Any, may_be_partial: bool = False) -> bool:
+    """`may_be_partial` is for a family that can turn only the first part of each head."""
+    rope = config.rope_parameters
+    schemes = [each for each in rope.values() if isinstance(each, dict)] or [rope]
+    return all(
+        (kind := each.get("rope_type")) in _KINDS
+        and (
+            may_be_partial
+            or kind == "proportional"
+            or each.get("partial_rotary_factor") in (None, 1)
+        )
+        for each in schemes
+    )
+
+
+def angles_of(config: Any, layer_type: str, head_size: int) -> Angles:
+    rope, own = config.rope_parameters, {}
+    if layer_type in rope:
+        rope, own = rope[layer_type], {"layer_type": layer_type}
+    if rope["rope_type"] == "default":
+        size = int(head_size * (rope.get("partial_rotary_factor") or 1))
+        exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
+        return Angles((1 / rope["rope_theta"] ** exponents).tolist(), 1)
+    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, **own)
+    return Angles(frequencies.tolist(), scale)

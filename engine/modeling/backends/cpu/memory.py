@@ -1,0 +1,62 @@
+"""A cache as the kernels read it. A block has every layer with a window, or every other one."""
+
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from engine.errors import InputError
+from engine.modeling.backends.cpu import abi
+from engine.modeling.cache_spec import AttentionLayer, CacheSize, CacheSpec
+from engine.modeling.forward_batch import BLOCK_SIZE, ForwardBatch
+from engine.modeling.recurrent_state import RecurrentState
+from engine.system.pages import fresh_pages
+
+_PAGE_FLOATS = mmap.PAGESIZE // 4
+
+
+class CacheMemory:
+    def __init__(self, spec: CacheSpec, size: CacheSize) -> None:
+        try:
+            self.blocks, self.window_blocks = (
+                _blocks(size.blocks_of(has_window), floats_in_block(spec.layers, has_window))
+                for has_window in (False, True)
+            )
+            self.state = RecurrentState(spec.state, size, torch.device("cpu"))
+        except OSError as error:  # a limit on address space counts pages that are never written
+            raise InputError(
+                f"the system refused a cache of {size.blocks * BLOCK_SIZE:,} tokens "
+                f"({error.strerror}), so lower kv_cache_tokens"
+            ) from None
+
+    def lend_to(self, call: abi.Pass, batch: ForwardBatch) -> None:
+        call.blocks = _addresses(self.blocks, batch)
+        call.window_blocks = _addresses(self.window_blocks, batch.within(window=True))
+        state, spans = self.state, batch.state_spans
+        if state.inputs.shape[2]:
+            assert len(spans) == 3 * len(batch.chunks), "a chunk has no recurrent state"
+            first = state.slots.data_ptr()
+            addresses = spans.data_ptr(), first, first + 4 * state.matrices.shape[1]
+            call.state = abi.RecurrentState(
+                *addresses, state.slots.shape[1], *state.inputs.shape[1:]
+            )
+
+
+def floats_in_block(layers: Sequence[AttentionLayer], has_window: bool) -> int:
+    return BLOCK_SIZE * CacheSpec(layers).numbers_per_token(has_window)
+
+
+def _blocks(count: int, stride: int) -> Tensor:
+    if not stride:
+        return torch.empty(count, 0)
+    # At a multiple of many pages, one head's blocks would crowd into a few sets of the
+    # processor's cache.
+    if stride % (4 * _PAGE_FLOATS) == 0:
+        stride += _PAGE_FLOATS
+    return fresh_pages(4 * stride * count).view(torch.float32).view(count, stride)
+
+
+def _addresses(blocks: Tensor, batch: ForwardBatch) -> abi.Blocks:
+    tensors = batch.slot_mapping, batch.block_table_starts, blocks
+    return abi.Blocks(*map(Tensor.data_ptr, tensors), blocks.shape[1])

@@ -1,0 +1,1 @@
+"""A checkpoint's tensors: read lazily, found by name, and merged with an adapter."""

@@ -1,0 +1,72 @@
+"""Finds the weights that a graph names."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.errors import InputError
+from engine.modeling.graph import Graph, Part
+from engine.modeling.ops import WeightSpec
+from engine.modeling.weights.lora import Adapter
+from engine.modeling.weights.names import is_of_text_model, usual_name
+from engine.modeling.weights.weight import Weight, stored_in
+
+
+class Conflicts(NamedTuple):
+    """Where a checkpoint's weights and its config disagree."""
+
+    unread: list[str]
+    is_untied: bool  # the config ties the head, and the weights do not
+
+
+def open_weights(
+    paths: Sequence[Path], graph: Graph, dtype: torch.dtype, adapter: Adapter | None = None
+) -> tuple[dict[str, Weight], Conflicts]:
+    """As in Transformers, a tied pair may be stored under either name, and a prefix left out."""
+    wanted = {*graph.weights, *(part.whole for part in graph.parts.values())}
+    stored, unread = {}, []
+    for key, weight in (each for path in paths for each in stored_in(path).items()):
+        name = usual_name(key)
+        if (name := name if name in wanted else graph.prefix + name) in wanted:
+            stored[name] = weight
+        elif is_of_text_model(key) and not usual_name(key).startswith(graph.unused):
+            unread.append(key)
+
+    tied = graph.tied or ()
+    pair = [stored[name] for name in tied if name in stored]
+    is_untied = len(pair) == 2 and not pair[0].equals(pair[1])
+    if pair and not is_untied:
+        stored |= dict.fromkeys(tied, pair[0])
+    if adapter:
+        transposed = {name for name, spec in graph.weights.items() if spec.is_transposed}
+        stored |= adapter.merge(stored, transposed, () if is_untied else tied, graph.unused)
+
+    weights = {
+        x: _find(x, spec, graph, stored).narrowed(dtype) for x, spec in graph.weights.items()
+    }
+    if tied and stored[tied[0]].equals(stored[tied[1]]):
+        weights[tied[1]] = weights[tied[0]]
+    return weights, Conflicts(unread, is_untied)
+
+
+def no_such_weight(name: str) -> InputError:
+    return InputError(f"its weights have no {name} that fits its config.json")
+
+
+def _find(name: str, spec: WeightSpec, graph: Graph, stored: dict[str, Weight]) -> Weight:
+    if weight := stored.get(name):
+        if weight.shape == (spec.shape[::-1] if spec.is_transposed else spec.shape):
+            return weight.viewed(spec.shape, torch.t) if spec.is_transposed else weight
+    elif (part := graph.parts.get(name)) and (weight := stored.get(part.whole)):
+        if weight.shape != part.stored_shape:
+            raise no_such_weight(part.whole)
+        return weight.viewed(spec.shape, lambda whole: _cut(whole, part))
+    raise no_such_weight(name)
+
+
+def _cut(whole: Tensor, part: Part) -> Tensor:
+    own = whole.view(part.shape)[part.at]
+    return own.T if part.is_transposed else own

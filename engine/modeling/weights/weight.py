@@ -1,0 +1,74 @@
+"""A tensor of a checkpoint, read from safetensors a few rows at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+_ENCODINGS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_CHUNK_NUMBERS = 4 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """`rows` reads some of its rows, in `encoding`."""
+
+    shape: tuple[int, ...]
+    encoding: torch.dtype
+    rows: Callable[[slice], Tensor]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.__getitem__)
+
+    def read(self) -> Tensor:
+        return self.rows(slice(None))
+
+    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        count = max(1, _CHUNK_NUMBERS // math.prod(self.shape[1:]))
+        for start in range(0, self.shape[0], count):
+            yield slice(start, start + count), self.rows(slice(start, start + count))
+
+    def viewed(self, shape: tuple[int, ...], view: Callable[[Tensor], Tensor]) -> "Weight":
+        return Weight(shape, self.encoding, lambda part: view(self.read()).reshape(shape)[part])
+
+    def narrowed(self, dtype: torch.dtype) -> "Weight":
+        encoding = narrowed(self.encoding, dtype)
+        return Weight(self.shape, encoding, lambda part: self.rows(part).to(encoding))
+
+    def equals(self, other: "Weight") -> bool:
+        return self is other or (
+            self.shape == other.shape
+            and all(torch.equal(rows, other.rows(part)) for part, rows in self.chunks())
+        )
+
+
+def narrowed(stored: torch.dtype | None, dtype: torch.dtype) -> torch.dtype:
+    """A weight stays as it is stored, unless that is wider than `dtype`."""
+    if stored and stored in _ENCODINGS.values() and stored.itemsize <= dtype.itemsize:
+        return stored
+    return dtype
+
+
+def stored_in(path: Path) -> dict[str, Weight]:
+    """Only the file's header is read."""
+
+    def rows(key: str, encoding: torch.dtype, part: slice) -> Tensor:
+        """A view of the file. The pages that are read stay resident until it is dropped."""
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(key)
+        return tensor[part].to(encoding)
+
+    weights = {}
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118, it is not a dict
+            header = file.get_slice(key)
+            encoding = _ENCODINGS.get(header.get_dtype(), torch.float32)
+            weights[key] = Weight(tuple(header.get_shape()), encoding, partial(rows, key, encoding))
+    return weights
