@@ -16,7 +16,7 @@ EMULATED = [
     for order in emulator.ORDERS
 ]
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
-NATIVE = [*native.INSTRUCTION_SETS, *EMULATED, GPU]
+NATIVE = [*native.BUILDS, *EMULATED, GPU]
 HUNDREDS = 600  # the rows of a call whose every token is held to the reference's
 
 

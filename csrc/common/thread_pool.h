@@ -48,33 +48,29 @@ class ThreadPool {
 
   int threads() const { return threads_; }
 
-  // Calls visit(round, item, thread) for each pair. A thread goes through its own share of the
-  // items, round by round, and then takes what is left of the others'.
+  // Calls visit(item, thread) for each item. A thread goes through its own share of them, and then
+  // takes what is left of the others'. `upcoming` says what it may fetch as it waits afterwards.
   template <class Visit, class Upcoming>
-  void run(int64_t rounds, int64_t items, const Visit& visit, const Upcoming& upcoming) {
+  void run(int64_t items, const Visit& visit, const Upcoming& upcoming) {
     if (threads_ == 1 || items == 1) {
-      for (int64_t round = 0; round < rounds; ++round) {
-        for (int64_t item = 0; item < items; ++item) visit(round, item, 0);
-      }
+      for (int64_t item = 0; item < items; ++item) visit(item, 0);
       return;
     }
     const PhaseOf<Visit, Upcoming> phase(items, threads_, visit, upcoming);
     phase_ = &phase;
-    left_.store(rounds * items, std::memory_order_relaxed);
+    left_.store(items, std::memory_order_relaxed);
     for (int thread = threads_ - 1; thread >= 0; --thread) {
       const Range own = share_of(items, thread, threads_);
-      slots_[thread].tasks = static_cast<uint64_t>(rounds * (own.end - own.first)) << 32;
+      slots_[thread].tasks = static_cast<uint64_t>(own.end - own.first) << 32;
       if (thread && own.end > own.first) slots_[thread].waiter.wake();
     }
     const Prefetch prefetch = work(0, claim(0, false));
     slots_[0].waiter.wait([&] { return left_ == 0; }, prefetch, kCallerSpin);
   }
 
-  // Calls visit(item, thread) for each item.
   template <class Visit>
   void run(int64_t items, const Visit& visit) {
-    const auto once = [&](int64_t, int64_t item, int thread) { visit(item, thread); };
-    run(1, items, once, [](int, int) { return Prefetch{}; });
+    run(items, visit, [](int, int) { return Prefetch{}; });
   }
 
  private:
@@ -88,7 +84,7 @@ class ThreadPool {
   struct Phase {
     int64_t items;
     int threads;
-    virtual void visit(int64_t round, int64_t item, int thread) const = 0;
+    virtual void visit(int64_t item, int thread) const = 0;
     virtual Prefetch upcoming(int thread) const = 0;
   };
 
@@ -99,9 +95,7 @@ class ThreadPool {
       this->items = items;
       this->threads = threads;
     }
-    void visit(int64_t round, int64_t item, int thread) const override {
-      visit_(round, item, thread);
-    }
+    void visit(int64_t item, int thread) const override { visit_(item, thread); }
     Prefetch upcoming(int thread) const override { return upcoming_(thread, this->threads); }
     const Visit visit_;
     const Upcoming upcoming_;
@@ -169,13 +163,12 @@ class ThreadPool {
     int64_t done = 0;
     for (int turn = 0; turn < phase.threads; ++turn) {
       const int owner = (thread + turn) % phase.threads;
-      const Range range = share_of(phase.items, owner, phase.threads);
-      const int64_t size = range.end - range.first;
+      const int64_t first = share_of(phase.items, owner, phase.threads).first;
       // Memory is read fastest in order, so the share of an absent owner is taken from its start.
       const bool from_end = turn && static_cast<uint32_t>(slots_[owner].tasks) > 0;
       if (turn) task = claim(owner, from_end);
       for (; task >= 0; task = claim(owner, from_end), ++done) {
-        phase.visit(task / size, range.first + task % size, thread);
+        phase.visit(first + task, thread);
       }
     }
     const Prefetch prefetch = phase.upcoming(thread);

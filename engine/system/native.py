@@ -8,7 +8,8 @@ from pathlib import Path
 
 from engine.errors import InputError
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # each needs more than the one before
+BUILDS = ("portable", "avx2", "avx512")  # each needs more than the one before
+INSTRUCTION_SETS = (*BUILDS, "amx")  # the last build, with bfloat16 matrices on Intel's matrix unit
 OVERRIDE = "TOKENRACE_INSTRUCTION_SET"
 
 
@@ -25,7 +26,7 @@ class Library:
 
 @functools.cache
 def cpu_library() -> Library:
-    """The widest build that this processor runs, unless the environment names another."""
+    """The widest instruction set that this processor runs, unless the environment names another."""
     supported = supported_instruction_sets()
     name = os.environ.get(OVERRIDE) or supported[-1]
     if name not in supported:
@@ -48,7 +49,8 @@ def installed(pattern: str, name: str) -> Path:
 
 
 def _load(instruction_set: str) -> Library:
-    path = installed(f"libtokenrace_cpu_{instruction_set}.*", "cpu library")
+    build = instruction_set if instruction_set in BUILDS else BUILDS[-1]
+    path = installed(f"libtokenrace_cpu_{build}.*", "cpu library")
     try:
         return Library(str(path), instruction_set)
     except OSError as error:

@@ -90,6 +90,22 @@ def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads(dtype):
             assert bits(layer(x[-rows:])) == bits(alone[-rows:])
 
 
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_a_sum_keeps_its_bits_when_the_inputs_are_cut_into_blocks(dtype):
+    weights, x = random_weights(40, 25_000, dtype), torch.randn(150, 25_000)
+    layer = linear(weights, dtype)
+    together = layer(x)
+    assert_close(together, reference_linear(x, weights, dtype, 0))
+    for rows in (1, 13, 33):
+        assert bits(layer(x[-rows:])) == bits(together[-rows:])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_linear_layer_rounds_no_input(dtype):
+    x = torch.randn(20, 70) * 10.0 ** torch.randint(-20, 20, (20, 70))
+    assert linear(torch.eye(70, dtype=dtype), dtype)(x).equal(x)
+
+
 def test_int8_gives_the_same_bits_without_vnni_and_never_saturates(monkeypatch):
     weights, x = torch.randn(40, 130), torch.randn(11, 130)
     weights[0], weights[1], weights[2], x[0], x[1], x[2] = 127, -127, 0, 127, -127, 0

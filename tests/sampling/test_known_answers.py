@@ -9,7 +9,7 @@ from engine.system import native
 from tests import backends
 
 
-@pytest.fixture(params=["reference", *native.INSTRUCTION_SETS])
+@pytest.fixture(params=["reference", *native.BUILDS])
 def host_backend(request, monkeypatch):
     yield from backends.use(request.param, monkeypatch)
 

@@ -5,7 +5,8 @@ import sys
 
 import torch
 
-from engine.modeling.backends.cpu import kv_cache
+from engine.modeling import recurrent_state
+from engine.modeling.backends.cpu import memory
 from engine.modeling.forward_batch import BLOCK_SIZE
 from engine.system import native, pages
 from tests import native_builds
@@ -17,6 +18,7 @@ _FLAGS = {
     "avx2": ["-march=haswell", "-mtune=generic"],
     "avx512": ["-march=skylake-avx512", "-mprefer-vector-width=512"],
 }
+_FLAGS["amx"] = _FLAGS["avx512"]
 
 
 def library(build):
@@ -32,11 +34,14 @@ def run(build, seed, rows, shapes, *more, capture=True):
 
 
 def main(path, build, seed, rows, shapes, then=None):
+    assert build in native.supported_instruction_sets()  # which also asks the system for AMX
     native.supported_instruction_sets = lambda: (build,)
     native._load = lambda name: native.Library(path, name)
     # From the heap and of the exact size, so that ASan guards both ends.
-    kv_cache.fresh_pages = lambda size: torch.zeros(size, dtype=torch.uint8)
-    pages.Arena.take = lambda _, size: kv_cache.fresh_pages(size)
+    memory.fresh_pages = recurrent_state.fresh_pages = lambda size: torch.zeros(
+        size, dtype=torch.uint8
+    )
+    pages.Arena.take = lambda _, size: memory.fresh_pages(size)
 
     rng = random.Random(int(seed))
     torch.manual_seed(int(seed))

@@ -38,14 +38,13 @@ TOKENRACE_EXPORT int64_t run_phases(int32_t threads, int32_t phases, bool holds_
   tokenrace::ThreadPool& pool = tokenrace::ThreadPool::with_threads(threads);
   std::atomic<int64_t> helped{0};
   for (int phase = 0; phase < phases; ++phase) {
-    const int64_t rounds = 1 + phase % 3, items = phase % 23;
-    std::vector<int> visits(rounds * items);
-    const auto visit = [&](int64_t round, int64_t item, int thread) {
-      ++visits[round * items + item];
+    std::vector<int> visits(phase % 23 * (1 + phase % 3));
+    const auto visit = [&](int64_t item, int thread) {
+      ++visits[item];
       helped += thread > 0;
       if (phase % 64 == 2) std::this_thread::yield();
     };
-    pool.run(rounds, items, visit, [](int, int) { return tokenrace::Prefetch{}; });
+    pool.run(visits.size(), visit);
     for (const int count : visits) {
       if (count != 1) return -1;
     }

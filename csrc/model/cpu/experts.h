@@ -24,7 +24,8 @@ class Experts {
         tokens_(take<int64_t>(rows_ * step.size)),
         shares_(take<float>(rows_ * step.size)),
         hidden_(take<float>(rows_ * inner_)),
-        inputs_(take<char>(linear_scratch_bytes(rows_, std::max(inner_, step.in.width)))) {}
+        inputs_(take<char>(std::max(linear_scratch_bytes(step.matrices[0], rows_),
+                                    linear_scratch_bytes(step.matrices[1], rows_)))) {}
 
   // `next` is the matrix of the following linear step, or null.
   void run(ThreadPool& pool, const Matrix* next) const {

@@ -18,8 +18,23 @@ struct Lookahead {
   void advance() { distance -= loss; }
 };
 
+// A product in vector registers takes rows one by one, and has nothing to set up.
+struct VectorProduct {
+  static constexpr int kRowsTogether = 1;
+  static constexpr int64_t kBlockBytes = kLanes == 16 ? 512 << 10 : 256 << 10;
+  struct Registers {
+    explicit Registers(int64_t) {}
+  };
+
+  template <int kRows>
+  static TOKENRACE_INLINE void copy_sums(const Floats (*from)[2], Floats (*to)[2]) {
+    TOKENRACE_UNROLL
+    for (int row = 0; row < kRows; ++row) to[row][0] = from[row][0], to[row][1] = from[row][1];
+  }
+};
+
 template <class Element>
-struct FloatProduct {
+struct FloatProduct : VectorProduct {
   using Slice = FloatSlice<Element>;
   static constexpr int kMostRows = kLanes == 16 ? 12 : 6;  // two registers each
 
@@ -32,11 +47,13 @@ struct FloatProduct {
     }
   };
 
-  // Each output is one chain of multiply-adds in the order of its inputs, for any kRows.
+  // Each output is one chain of multiply-adds in the order of its inputs, for any kRows. It
+  // goes on from `start`, unless that is null.
   template <int kRows>
   static void multiply(Slice slice, int64_t slices, const Inputs* inputs, Lookahead ahead,
-                       Floats (*results)[2]) {
+                       const Floats (*start)[2], Floats (*results)[2]) {
     Floats sums[kRows][2] = {};
+    if (start) copy_sums<kRows>(start, sums);
     for (; slices > 0; --slices, slice.advance(), ahead.advance(), inputs += kRows) {
       auto parts = slice.parts;
 #pragma GCC unroll 2
@@ -52,10 +69,7 @@ struct FloatProduct {
         }
       }
     }
-    TOKENRACE_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      results[row][0] = sums[row][0], results[row][1] = sums[row][1];
-    }
+    copy_sums<kRows>(sums, results);
   }
 };
 

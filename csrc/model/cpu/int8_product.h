@@ -7,7 +7,7 @@
 namespace tokenrace::model {
 
 template <class Dot>
-struct Int8Product {
+struct Int8Product : VectorProduct {
   using Slice = Int8Slice;
   static constexpr int kMostRows = Dot::kMostRows;
 
@@ -36,8 +36,9 @@ struct Int8Product {
 
   template <int kRows>
   static void multiply(Slice slice, int64_t slices, const Inputs* inputs, Lookahead ahead,
-                       Floats (*results)[2]) {
+                       const Floats (*start)[2], Floats (*results)[2]) {
     Floats sums[kRows][2] = {};
+    if (start) copy_sums<kRows>(start, sums);
     for (; slices > 0; --slices, slice.advance(), ahead.advance(), inputs += kRows) {
       Ints dots[kRows][2];
       TOKENRACE_UNROLL
@@ -66,10 +67,7 @@ struct Int8Product {
         sums[row][half] = multiply_add(dot, step, sums[row][half]);
       }
     }
-    TOKENRACE_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      results[row][0] = sums[row][0], results[row][1] = sums[row][1];
-    }
+    copy_sums<kRows>(sums, results);
   }
 };
 

@@ -24,7 +24,7 @@ class Scratch {
     own_floats = Attention::scratch_floats(longest);
     for (const Step* step = steps; step < steps + count; ++step) {
       int64_t bytes = 0;
-      if (step->kind == kLinear) bytes = linear_scratch_bytes(pass.rows(*step), step->in.width);
+      if (step->kind == kLinear) bytes = linear_scratch_bytes(*step->matrices, pass.rows(*step));
       if (step->kind == kExperts) bytes = Experts::scratch_bytes(*step, pass);
       if (step->kind == kAttend) {
         bytes = Attention::most_tiles(*step, pass) * sizeof(Attention::Start);

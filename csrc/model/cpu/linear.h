@@ -4,6 +4,7 @@
 
 #include "common/thread_pool.h"
 #include "model/cpu/activations.h"
+#include "model/cpu/amx_product.h"
 #include "model/cpu/int8_product.h"
 
 namespace tokenrace::model {
@@ -45,91 +46,140 @@ struct LinearCall {
   const float* row_scales = nullptr;  // in place of `scale`
 };
 
+constexpr int64_t kLeastTiles = 4;  // of a block: enough to be worth fetching the weights for
+
+// These two are enough for any product. AMX needs the most: 6 bytes an input, 32 rows a tile, and
+// 3 KB after the last row.
+inline int64_t block_bytes(const Matrix& matrix, int64_t rows) {
+  const int64_t whole =
+      rows * divide_up(matrix.inputs, Int8Slice::kInputs) * Int8Slice::kInputs * 6;
+  return std::min<int64_t>(whole, 1 << 20) + (3 << 10);
+}
+
+inline int64_t linear_scratch_bytes(const Matrix& matrix, int64_t rows) {
+  const int64_t block = block_bytes(matrix, rows);
+  if (block <= VectorProduct::kBlockBytes) return block;
+  const int64_t panels = divide_up(matrix.outputs, matrix.is_gated ? kLanes : kPanelWidth);
+  return block + panels * std::min(rows + 32, kLeastTiles * 32) * sizeof(Line<float>);
+}
+
+// It goes through the inputs in blocks that stay in the second-level cache. A sum that spans
+// several waits in memory between them, which changes no bit.
 template <class Product>
 class Linear {
   using Inputs = typename Product::Inputs;
   using Slice = typename Product::Slice;
+  using Sums = Floats[2];
 
  public:
   Linear(const LinearCall& call, void* scratch)
       : call_(call),
         panels_(call.matrix),
-        rows_(call.rows),
-        height_(divide_up(rows_, divide_up(rows_, Product::kMostRows))),
-        inputs_(static_cast<Inputs*>(scratch)) {}
+        height_(evenly(call.rows, Product::kMostRows, Product::kRowsTogether)),
+        rows_each_(evenly(call.rows, tiles_each() * height_, height_)),
+        slices_each_(
+            evenly(panels_.slices_each, kBlockInputs / std::min(rows_each_, call.rows), 1)),
+        inputs_(static_cast<Inputs*>(scratch)),
+        waiting_(reinterpret_cast<Sums*>(static_cast<char*>(scratch) +
+                                         block_bytes(call.matrix, call.rows))) {}
 
   // `next` is the matrix of the following linear step, or null.
   void run(ThreadPool& pool, const Matrix* next) const {
-    const int64_t tiles = divide_up(rows_, height_), at_once = tiles_at_once(tiles);
-    pool.run(tiles, [&](int64_t tile, int) {
-      for (int64_t row = tile * height_; row < std::min(rows_, (tile + 1) * height_); ++row) {
-        lay_out(row);
+    for (int64_t row = 0; row < call_.rows; row += rows_each_) {
+      for (int64_t slice = 0; slice < panels_.slices_each; slice += slices_each_) {
+        const Block block{row, std::min(rows_each_, call_.rows - row), slice,
+                          std::min(slices_each_, panels_.slices_each - slice)};
+        const bool is_last = is_at_end(block) && row + block.rows == call_.rows;
+        run(block, pool, is_last ? next : nullptr);
       }
-    });
-    const auto multiply_panel = [this, tiles, at_once](int64_t round, int64_t panel, int) {
-      const int64_t first = round * at_once, count = std::min(at_once, tiles - first);
-      for (int64_t i = 0; i < count; ++i) {
-        multiply((first + i) * height_, panel, lookahead(i, count));
-      }
-    };
-    const auto upcoming = [next](int thread, int threads) {
-      return next ? first_weights(*next, thread, threads) : Prefetch{};
-    };
-    pool.run(divide_up(tiles, at_once), panels_.count, multiply_panel, upcoming);
-  }
-
- private:
-  static constexpr int64_t kCachedInputBytes = kLanes == 16 ? 512 << 10 : 256 << 10;
-  static constexpr int64_t kLeadBytes = 512;
-
-  // A tile's inputs lie slice by slice, in the order in which the product reads them.
-  void lay_out(int64_t row) const {
-    const int64_t top = row - row % height_, height = std::min(height_, rows_ - top);
-    Inputs* to = inputs_ + top * panels_.slices_each + (row - top);
-    const float* from = call_.in[row];
-    for (int64_t k = 0; k < call_.matrix.inputs; k += Slice::kInputs, to += height) {
-      to->set(from + k, call_.matrix.inputs - k);
     }
   }
 
-  // As many as stay in the second-level cache, but enough to be worth fetching the weights for.
-  int64_t tiles_at_once(int64_t tiles) const {
-    const int64_t fit = kCachedInputBytes / (height_ * panels_.slices_each * sizeof(Inputs));
-    return divide_up(tiles, divide_up(tiles, std::max<int64_t>(fit, 4)));
+ private:
+  static constexpr int64_t kBlockInputs = Product::kBlockBytes / sizeof(Inputs);
+  static constexpr int64_t kLeadBytes = 512;
+
+  struct Block {
+    int64_t first_row, rows, first_slice, slices;
+  };
+
+  // The size of the fewest equal parts of up to `most`, as a multiple of `unit`.
+  static int64_t evenly(int64_t total, int64_t most, int64_t unit) {
+    return divide_up(total, divide_up(total, most) * unit) * unit;
+  }
+
+  int64_t tiles_each() const {
+    return std::max(kBlockInputs / (height_ * panels_.slices_each), kLeastTiles);
+  }
+
+  bool is_at_end(const Block& block) const {
+    return block.first_slice + block.slices == panels_.slices_each;
+  }
+
+  void run(const Block& block, ThreadPool& pool, const Matrix* next) const {
+    const int64_t tiles = divide_up(block.rows, height_);
+    pool.run(tiles, [&](int64_t tile, int) { lay_out(block, tile * height_); });
+    const auto multiply_panel = [this, block, tiles](int64_t panel, int) {
+      [[maybe_unused]] const typename Product::Registers registers(block.rows);
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        multiply(block, tile * height_, panel, lookahead(block, tile, tiles));
+      }
+    };
+    pool.run(panels_.count, multiply_panel, [next](int thread, int threads) {
+      return next ? first_weights(*next, thread, threads) : Prefetch{};
+    });
+  }
+
+  // A tile's inputs lie slice by slice, in the order in which the product reads them.
+  void lay_out(const Block& block, int64_t top) const {
+    const int64_t height = std::min(height_, block.rows - top);
+    for (int64_t i = 0; i < height; ++i) {
+      Inputs* to = inputs_ + top * block.slices + i;
+      const float* from = call_.in[block.first_row + top + i];
+      for (int64_t slice = 0; slice < block.slices; ++slice, to += height) {
+        const int64_t k = (block.first_slice + slice) * Slice::kInputs;
+        to->set(from + k, call_.matrix.inputs - k);
+      }
+    }
   }
 
   // One tile fetches just ahead of itself. Several fetch a part of the next panel each, so that
   // memory is busy all the time.
-  Lookahead lookahead(int64_t tile, int64_t tiles) const {
-    if (tiles == 1) return {kLeadBytes, 0};
+  Lookahead lookahead(const Block& block, int64_t tile, int64_t tiles) const {
     constexpr int64_t kPart = Panels<Slice>::kPartBytes;
-    const int64_t panel = panels_.slices_each * kPart;
-    return {panel + panel * tile / tiles, kPart - divide_up(kPart, tiles)};
+    if (tiles == 1 && block.slices == panels_.slices_each) return {kLeadBytes, 0};
+    return {(panels_.slices_each + block.slices * tile / tiles) * kPart,
+            kPart - divide_up(kPart, tiles)};
   }
 
-  void multiply(int64_t top, int64_t panel, Lookahead ahead) const {
-    const int64_t height = std::min(height_, rows_ - top);
+  void multiply(const Block& block, int64_t top, int64_t panel, Lookahead ahead) const {
+    const int64_t height = std::min(height_, block.rows - top), row = block.first_row + top;
     const Line<float>& biases = panels_.biases(panel);
     const int64_t column = panel * panels_.outputs_each;
-    Lookahead{0, 0}.fetch(biases);
-    for (int64_t i = 0; i < height; ++i) {  // another core often holds these lines
-      const auto out = reinterpret_cast<uintptr_t>(call_.out[top + i] + column);
-      for (size_t at = 0; at < panels_.outputs_each * sizeof(float); at += kLineBytes) {
-        prefetch_near(out + at);
+    Sums finished[Product::kMostRows];
+    Sums* const waiting = waiting_ + panel * rows_each_ + top;
+    Sums* const sums = is_at_end(block) ? finished : waiting;
+    if (is_at_end(block)) {
+      Lookahead{0, 0}.fetch(biases);
+      for (int64_t i = 0; i < height; ++i) {  // another core often holds these lines
+        const auto out = reinterpret_cast<uintptr_t>(call_.out[row + i] + column);
+        for (size_t at = 0; at < panels_.outputs_each * sizeof(float); at += kLineBytes) {
+          prefetch_near(out + at);
+        }
       }
     }
-    Floats sums[Product::kMostRows][2];
     with_constant<Product::kMostRows>(height, [&](auto rows) {
-      Product::template multiply<rows()>(panels_.slice(panel, 0), panels_.slices_each,
-                                         inputs_ + top * panels_.slices_each, ahead, sums);
+      Product::template multiply<rows()>(panels_.slice(panel, block.first_slice), block.slices,
+                                         inputs_ + top * block.slices, ahead,
+                                         block.first_slice ? waiting : nullptr, sums);
     });
-    for (int64_t i = 0; i < height; ++i) {
+    for (int64_t i = 0; is_at_end(block) && i < height; ++i) {
       const Floats low = sums[i][0] + biases.vector(0), high = sums[i][1] + biases.vector(1);
       if (call_.matrix.is_gated) {
-        write(top + i, column, gated(call_.activation, low, high));
+        write(row + i, column, gated(call_.activation, low, high));
       } else {
-        write(top + i, column, activated(call_.activation, low));
-        write(top + i, column + kLanes, activated(call_.activation, high));
+        write(row + i, column, activated(call_.activation, low));
+        write(row + i, column + kLanes, activated(call_.activation, high));
       }
     }
   }
@@ -142,17 +192,17 @@ class Linear {
 
   const LinearCall call_;
   const Panels<Slice> panels_;
-  const int64_t rows_, height_;
+  const int64_t height_, rows_each_, slices_each_;  // of a tile, and of a block
   Inputs* const inputs_;
+  Sums* const waiting_;
 };
-
-// Enough for either product.
-inline int64_t linear_scratch_bytes(int64_t rows, int64_t inputs) {
-  return rows * (inputs + Int8Slice::kInputs) * sizeof(float);
-}
 
 inline void linear(const LinearCall& call, const Pass& pass, void* scratch, ThreadPool& pool,
                    const Matrix* next) {
+#ifdef TOKENRACE_HAS_AMX_PRODUCT
+  if (call.matrix.format == kPairedBfloat16)
+    return Linear<AmxProduct>(call, scratch).run(pool, next);
+#endif
   if (call.matrix.format != kInt8) {
     with_element(call.matrix.format,
                  [&](auto x) { Linear<FloatProduct<decltype(x)>>(call, scratch).run(pool, next); });

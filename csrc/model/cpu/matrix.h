@@ -67,6 +67,22 @@ struct FloatSlice {
   }
 };
 
+// The same bfloat16 weights, with two of an output side by side, as AMX takes them.
+struct PairSlice {
+  using Part = Bfloat16[kPanelWidth][2];
+  static constexpr int kInputs = 2 * kPlanes, kStepBytes = 0;
+  Parts<Part> parts;
+
+  PairSlice(Parts<Part> parts, char*) : parts(parts) {}
+  void advance() { parts.first += sizeof(Part); }
+
+  float get(int lane, int input) const { return to_float(parts[input / 2][lane][input % 2]); }
+  void set(int lane, const Bfloat16* weights) const {
+    for (int pair = 0; pair < kPlanes; ++pair)
+      std::memcpy(parts[pair][lane], weights + 2 * pair, 4);
+  }
+};
+
 // The largest magnitude of some numbers, or NaN if one is not finite.
 template <int kCount>
 TOKENRACE_INLINE float reach_of(const Floats (&x)[kCount]) {
@@ -161,6 +177,7 @@ void with_element(int64_t format, const Visit& visit) {
 template <class Visit>
 void with_panels(const Matrix& matrix, const Visit& visit) {
   if (matrix.format == kInt8) return visit(Panels<Int8Slice>(matrix));
+  if (matrix.format == kPairedBfloat16) return visit(Panels<PairSlice>(matrix));
   with_element(matrix.format, [&](auto x) { visit(Panels<FloatSlice<decltype(x)>>(matrix)); });
 }
 

@@ -36,8 +36,11 @@ void pack_rows(const Panels<Slice>& panels, const Source& source, Range rows) {
   }
 }
 
-// The source is in the matrix's format, unless that is int8.
+// The source has the matrix's type of number, unless that is int8.
 inline void pack(const Matrix& matrix, const Source& source, Range rows) {
+  if (matrix.format == kPairedBfloat16) {
+    return pack_rows<Bfloat16>(Panels<PairSlice>(matrix), source, rows);
+  }
   with_element(source.format, [&](auto x) {
     using Element = decltype(x);
     if (matrix.format == kInt8) return pack_rows<Element>(Panels<Int8Slice>(matrix), source, rows);

@@ -7,7 +7,7 @@ namespace tokenrace::model {
 
 constexpr int kCacheBlockSize = TOKENRACE_BLOCK_SIZE;
 
-enum Format : int64_t { kFloat32, kFloat16, kBfloat16, kInt8 };
+enum Format : int64_t { kFloat32, kFloat16, kBfloat16, kInt8, kPairedBfloat16 };
 enum Kind : int64_t {
   kEmbed,
   kSelect,

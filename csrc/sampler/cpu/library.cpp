@@ -2,6 +2,7 @@
 #include <atomic>
 #include <new>
 
+#include "common/amx.h"
 #include "common/float_mode.h"
 #include "common/thread_pool.h"
 #include "sampler/cpu/sampler.h"
@@ -49,7 +50,7 @@ TOKENRACE_EXPORT int32_t tokenrace_sample(const tokenrace::SampleCall* call, int
   return sample_rows<float>(*call, threads);
 }
 
-// How many of portable, AVX2 and AVX-512 this processor runs. Ask the portable library.
+// How many of portable, AVX2, AVX-512 and AMX this processor runs. Ask the portable library.
 TOKENRACE_EXPORT int32_t tokenrace_instruction_sets() {
 #ifdef __x86_64__
   if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
@@ -58,7 +59,7 @@ TOKENRACE_EXPORT int32_t tokenrace_instruction_sets() {
   }
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
                           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  return has_avx512 ? 3 : 2;
+  return has_avx512 ? 3 + tokenrace::request_amx() : 2;
 #else
   return 1;
 #endif

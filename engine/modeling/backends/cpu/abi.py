@@ -12,6 +12,7 @@ from engine.modeling.forward_batch import BLOCK_SIZE
 from engine.system.native import UnavailableError, cpu_library
 
 FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
+_PAIRED_BFLOAT16 = len(FORMATS)
 
 Kind = IntEnum(
     "Kind",
@@ -81,6 +82,11 @@ def kernels() -> ctypes.CDLL:
         raise UnavailableError("the native kernels are out of date; `pip install .` rebuilds them")
     functions.tokenrace_matrix_bytes.restype = c_int64
     return functions
+
+
+def matrix_format(encoding: torch.dtype) -> int:
+    is_paired = encoding == torch.bfloat16 and cpu_library().instruction_set == "amx"
+    return _PAIRED_BFLOAT16 if is_paired else FORMATS.index(encoding)
 
 
 def why_unusable(device: torch.device) -> InputError | None:

@@ -50,10 +50,10 @@ class Packer:
         key = (*weights, *biases, encoding, is_gated, scales is None)
         if key not in self._matrices:
             shape = sum(each.shape[0] for each in weights) // (1 + is_gated), weights[0].shape[1]
-            matrix = abi.Matrix(None, abi.FORMATS.index(encoding), *shape, is_gated)
+            matrix = abi.Matrix(None, abi.matrix_format(encoding), *shape, is_gated)
             self.kept.append(self._arena.take(abi.kernels().tokenrace_matrix_bytes(byref(matrix))))
             matrix.panels = self.kept[-1].data_ptr()
-            _fill(matrix, weights, biases, scales)
+            _fill(matrix, encoding, weights, biases, scales)
             self._matrices[key] = matrix
         return self._matrices[key]
 
@@ -69,10 +69,14 @@ class Packer:
 
 
 def _fill(
-    matrix: abi.Matrix, weights: list[Weight], biases: list[Weight], scales: Tensor | None
+    matrix: abi.Matrix,
+    encoding: torch.dtype,
+    weights: list[Weight],
+    biases: list[Weight],
+    scales: Tensor | None,
 ) -> None:
     all_biases = torch.cat([each.read().float() for each in biases]) if biases else None
-    encoding, first = abi.FORMATS[matrix.format], 0
+    first = 0
     for weight in weights:
         for _, rows in weight.chunks():
             rows = rows if scales is None else rows * scales
