@@ -94,6 +94,8 @@ def model(name, **changes):
             weight.uniform_(-4, 0)
         elif key.endswith("gate_up_proj_bias"):  # past the limit on either side
             weight.normal_(0, 5)
+        elif key.endswith("q_norm.weight") and name.startswith("gemma4"):
+            weight *= 0.4  # nothing else scales its scores, and huge ones magnify all rounding
         elif key.endswith("layer_scalar"):
             weight.uniform_(0.6, 0.9)
     return tiny.blurred(network, 0.1)

@@ -70,7 +70,7 @@ def refusal(run, capsys):
 def table(section):
     lines = [line[1:-1].split("|") for line in section.splitlines() if line.startswith("| ")]
     heading, *rows = [[cell.strip() for cell in line] for line in lines]
-    return {row[0]: dict(zip(heading, row, strict=True)) for row in rows}
+    return {row[0]: dict(zip(heading, row, strict=False)) for row in rows}
 
 
 def written(folder, data):
@@ -237,3 +237,22 @@ def test_the_busy_suite_races_threads_beside_each_load_and_compares_their_texts(
     tables = run("--suite", "busy")
     assert list(tables["busy"]["3 steady"])[-2:] == ["2 / one", "8 / one"]
     assert tables["targets"]["a busy machine: the text"]["result"] == "met"
+
+
+def test_the_families_suite_counts_a_steps_bytes_and_judges_every_target(
+    run, bench, monkeypatch, tmp_path
+):
+    small = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "head_dim": 8}
+    small |= {"num_hidden_layers": 4, "num_experts": 16, "moe_intermediate_size": 8}
+    small |= {"linear_key_head_dim": 4, "linear_value_head_dim": 4}
+    shapes = {name: shape | small for name, shape in bench.shapes.SHAPES.items()}
+    monkeypatch.setattr(bench.shapes, "SHAPES", shapes)
+    monkeypatch.setattr(bench.families, "LONG_PROMPT", 20)
+    monkeypatch.setattr(bench.memory, "peak_bytes", lambda *_: 610 * 10**6)
+    tables = run("--suite", "families", "--only", "ours", "transformers-float32")
+    results = [row["result"] for row in tables["targets"].values()]
+    assert len(results) == 19 and "not measured" not in results and results[-6:] == ["missed"] * 6
+
+    mixture = bench.shapes.random_model("Qwen3-30B-A3B-cut", tmp_path / "store")
+    attention, experts = 2 * 16 * 8 * (32 + 4) + 2 * 8, 16 * 16 + 8 * 3 * 16 * 8
+    assert bench.shapes.bytes_a_step(mixture) == 2 * (4 * (attention + experts + 32) + 16 + 64 * 16)

@@ -21,6 +21,7 @@ from engine.modeling.forward_batch import ForwardBatch, SequenceChunk
 from engine.modeling.graph import Graph
 from engine.modeling.kv_cache import TorchKVCache
 from tests.fake_gpu.tensors import GPU
+from tests.modeling import op_cases
 
 CPU = torch.device("cpu")
 TOLERANCES = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -57,6 +58,22 @@ def test_every_operation_gives_the_references_result(gpu, body, dtype):
     ours = Program(graph, weights, dtype, GPU, 64)(ForwardBatch.of(CHUNKS, 21, GPU), cache).cpu()
     assert ours.shape == (6, 37)
     assert (ours - expected).norm() < TOLERANCES[dtype] * expected.norm()
+
+
+def on_gpu(graph, weights, passes):
+    program = Program(graph, weights, torch.float32, GPU, 64)
+    cache = TritonKVCache(graph.cache_spec, op_cases.SIZE, torch.float32, GPU)
+    return op_cases.fed(lambda batch: program(batch, cache).cpu(), passes, GPU)
+
+
+@pytest.mark.parametrize("body", op_cases.BODIES)
+def test_a_newer_operation_gives_the_references_result_in_any_passes(gpu, body):
+    op_cases.check_against_reference(on_gpu, body)
+
+
+@pytest.mark.parametrize("renormalizes", [True, False])
+def test_ties_go_to_the_lower_expert_and_no_other_is_read(gpu, renormalizes):
+    op_cases.check_routing(on_gpu, renormalizes)
 
 
 def table_of(logits, rows, token_ids, count):

@@ -14,6 +14,7 @@ from engine import SamplingParams
 from engine.options.engine import EngineOptions
 from engine.runtime.config import EngineConfig
 from tests import families, tiny
+from tests.command import run
 
 PROMPT = random.Random(0).choices(range(3, 259), k=20)
 ALL = {"target_modules": "all-linear"}
@@ -137,6 +138,20 @@ def test_a_revision_covers_base_and_adapter_however_they_are_named(base, adapter
     second = revision(adapter)
     tiny.edit_config(tmp_path / "base", rms_norm_eps=0.1)
     assert len({first, second, revision(adapter), revision(base)}) == 4
+
+
+def test_a_job_continues_with_its_adapter_and_with_no_other(base, adapter, tmp_path, capfd):
+    (rows := tmp_path / "rows.txt").write_text("One\nTwo\n")
+    call = "--device", "cpu", "--max-tokens", 5, "--input", rows
+    job = *call, "--output", (output := tmp_path / "out.jsonl")
+    assert run(capfd, *job, "--model", adapter, "--limit", 1).status == 0
+    tuned(base, tmp_path / "other", r=2, **ALL)
+    for other in (base, tmp_path / "other"):
+        refused = run(capfd, *job, "--model", other)
+        assert refused.status == 2 and "at revision sha256:" in refused.err
+    assert run(capfd, *job, "--model", base, "--adapter", adapter).status == 0
+    whole, plain = (run(capfd, *call, "--model", each).out for each in (adapter, base))
+    assert output.read_text() == whole != plain
 
 
 @pytest.mark.parametrize(

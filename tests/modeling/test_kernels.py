@@ -14,6 +14,7 @@ from engine.modeling.cache_spec import (
 )
 from engine.modeling.forward_batch import BLOCK_SIZE, SequenceChunk
 from tests.exact import bits, threads
+from tests.modeling import op_cases
 from tests.modeling.kernel_calls import Texts, batch_of, compiled, linear, norm, rotary
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
@@ -187,3 +188,14 @@ def test_a_nan_reaches_only_the_queries_that_see_it(spoiled):
     others = [*range(19), *range(25, 49)]
     assert ours[19:25].isnan().all()
     assert bits(ours[others]) == bits(sound[others])
+
+
+@pytest.mark.parametrize("body", op_cases.BODIES)
+def test_a_newer_operation_gives_the_references_result_in_any_passes(body):
+    op_cases.check_against_reference(op_cases.on_cpu, body)
+
+
+@pytest.mark.parametrize("renormalizes", [True, False])
+@pytest.mark.parametrize("run", [op_cases.on_cpu, op_cases.on_reference])
+def test_ties_go_to_the_lower_expert_and_no_other_is_read(run, renormalizes):
+    op_cases.check_routing(run, renormalizes)

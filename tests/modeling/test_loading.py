@@ -54,6 +54,8 @@ def test_a_model_that_ignores_position_ids_is_caught_by_the_probe(folder, monkey
 def test_a_window_that_attention_is_not_told_of_limits_the_context(tmp_path):
     folder = tiny.save(tiny.model("phimoe", sliding_window=64, num_local_experts=2), tmp_path)
     assert tiny.load(folder, max_model_len=64).max_model_len == 64
+    with pytest.raises(ValueError, match="set max_model_len to 64 or less"):
+        tiny.load(folder)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "transformers"])
@@ -65,8 +67,6 @@ def test_past_that_cap_every_text_takes_long_ropes_long_factors(tmp_path, backen
     short, long = (llm.generate([[*range(3, end)]], params)[0] for end in (9, 43))
     logprobs = [each.prompt_logprobs[5][8].logprob for each in (short, long)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-5)
-    with pytest.raises(ValueError, match="set max_model_len to 64 or less"):
-        tiny.load(folder)
 
 
 def test_a_generation_config_that_transformers_would_refuse_loads(folder):

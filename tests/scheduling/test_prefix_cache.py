@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from engine import SamplingParams
-from engine.scheduling import block_manager, prefix_cache
-from tests import tiny
+from engine.scheduling import block_manager, block_pool, block_table, bounded_caches, prefix_cache
+from tests import families, tiny
 
 SHARED = list(range(10, 58))  # three blocks
 ONE = SamplingParams(seed=1, max_tokens=1, ignore_eos=True)
@@ -163,13 +163,17 @@ def test_overlapping_requests_under_pressure_equal_their_uncached_runs(target, u
     assert 0 < llm.stats.accepted_tokens == llm.stats.drafted_tokens
 
 
-def test_ctrl_c_at_any_line_of_the_pool_loses_no_block_and_spoils_no_text(target, uncached):
-    llm, rng = tiny.load(target, kv_cache_tokens=112), random.Random(0)
+@pytest.mark.parametrize("family", [None, "gemma3", "qwen3_5"])
+def test_ctrl_c_at_any_line_of_the_pool_loses_no_block_and_spoils_no_text(target, tmp_path, family):
+    folder = tiny.save(families.model(family), tmp_path) if family else target
+    llm, rng = tiny.load(folder, kv_cache_tokens=112, max_batch_size=3), random.Random(0)
+    uncached = tiny.load(folder, prefix_cache=False)
     params, lines_left = replace(ONE, max_tokens=2), 0
+    traced = (block_manager, block_pool, block_table, bounded_caches, prefix_cache)
 
     def trace(frame, event, _):
         nonlocal lines_left
-        if frame.f_code.co_filename not in (block_manager.__file__, prefix_cache.__file__):
+        if frame.f_code.co_filename not in [each.__file__ for each in traced]:
             return None
         lines_left -= 1
         if lines_left == 0 and frame.f_code.co_name != "<genexpr>":
@@ -178,7 +182,11 @@ def test_ctrl_c_at_any_line_of_the_pool_loses_no_block_and_spoils_no_text(target
 
     interrupted = 0
     for _ in range(40):
-        prompts, lines_left, tracer = random_prompts(rng, 3), rng.randrange(1, 600), sys.gettrace()
+        prompts, lines_left, tracer = (
+            random_prompts(rng, 3),
+            rng.randrange(1, 1500 if family else 800),
+            sys.gettrace(),
+        )
         sys.settrace(trace)
         try:
             llm.generate(prompts, params)
@@ -190,4 +198,5 @@ def test_ctrl_c_at_any_line_of_the_pool_loses_no_block_and_spoils_no_text(target
         assert tiny.ids(llm.generate(prompts, params)) == tiny.ids(
             uncached.generate(prompts, params)
         )
+        assert all(pool.is_whole for pool in llm._engine.loop.block_manager.pools)
     assert interrupted > 20

@@ -5,15 +5,19 @@ from collections import Counter
 import torch
 
 from engine.modeling import ops
-from engine.modeling.backends.cpu.abi import FORMATS
+from engine.modeling.backends.cpu.abi import ACTIVATIONS, FORMATS
 from engine.modeling.backends.cpu.program import Program
+from engine.modeling.backends.cuda.check import random_weights
 from engine.modeling.cache_spec import (
     AttentionParams,
     KVShape,
 )
 from engine.modeling.forward_batch import SequenceChunk
+from engine.modeling.graph import Graph
+from engine.modeling.weights.weight import Weight
 from tests.exact import bits, threads
-from tests.modeling.kernel_calls import Texts, batch_of, compiled, linear, norm, rotary
+from tests.modeling import op_cases
+from tests.modeling.kernel_calls import CPU, Texts, batch_of, compiled, linear, norm, rotary
 from tests.soak.hostile import hostile_rows
 
 
@@ -21,7 +25,17 @@ def fuzz(rng, shapes):
     counts = Counter()
     for _ in range(shapes):
         kernel = rng.choice(
-            [_linear, _linear, _embedding, _norm, _rotation, _attention, _attention]
+            [
+                _linear,
+                _linear,
+                _embedding,
+                _norm,
+                _rotation,
+                _attention,
+                _attention,
+                _experts,
+                _recurrence,
+            ]
         )
         Program.may_use_vnni = rng.random() < 0.5
         with threads(rng.choice([1, 1, 2, 3])):
@@ -98,3 +112,31 @@ def _attention(rng):
             x.copy_(hostile_rows(rng, len(x), x[0].numel()).view_as(x))
     chunk = rng.randint(-(-max(lengths) // 8), max(lengths))
     assert bits(texts.attend(texts.native(), scoring, chunk)[: lengths[0]]) == bits(sound)
+
+
+def _experts(rng):
+    x, count = ops.Input(_size(rng, 5, 70, 1200)), _size(rng, 3, 20)
+    scores = ops.Linear(x, {"router": count})
+    how = rng.choice(ACTIVATIONS[-3:]), rng.random() < 0.5, rng.random() < 0.5
+    op = ops.Experts(x, scores, "experts", _size(rng, 5, 70), rng.randint(1, count), *how)
+    tensors = [
+        _weights(rng, *spec.shape) if spec.shape[1:] else torch.randn(spec.shape)
+        for spec in Graph([op], [x]).weights.values()
+    ]
+    run = compiled(op, tensors, [x], rng.choice(FORMATS))
+    _check_rows(rng, x.width, lambda rows, _: run(rows))
+
+
+def _recurrence(rng):
+    heads, group, key_size, value_size = (
+        _size(rng, *each) for each in ([2], [3], [5, 40], [5, 70])
+    )
+    op = op_cases.recurrence(heads, group, key_size, value_size, taps=_size(rng, 5))
+    graph = Graph([op])
+    weights = random_weights(graph, torch.float32, CPU)
+    if rng.random() < 0.5:  # the words of the other text
+        words = weights["words.weight"].read()
+        words[op_cases.OTHER] = hostile_rows(rng, 1, words.shape[1])[0]
+        weights["words.weight"] = Weight.of(words)
+    whole, cut = (op_cases.on_cpu(graph, weights, passes) for passes in op_cases.WAYS)
+    assert bits(cut) == bits(whole)

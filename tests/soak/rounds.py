@@ -10,7 +10,7 @@ import psutil
 from tqdm import tqdm
 
 from engine.options.seeds import sample_key
-from tests import tiny
+from tests import families, tiny
 from tests.soak.requests import CONTEXT, POISON, random_requests
 from tests.soak.saboteur import Saboteur
 
@@ -26,6 +26,9 @@ SETUPS = [
         {"kv_cache_tokens": 400},
         {"draft": "model", "draft_tokens": 7, "prefix_cache": False},
     ),
+    ("qwen3_5_moe", {"kv_cache_tokens": 240}, {"draft": "model", "draft_tokens": 4}),
+    ("gpt_oss", {"kv_cache_tokens": 208}, {"draft": "model", "draft_tokens": 3}),
+    ("lfm2", {"kv_cache_tokens": 160}, {"draft": "self", "draft_tokens": 3, "max_batch_size": 6}),
 ]
 TOKENS, GROWTH = "tokens generated", "kB that the memory's peak grew after the first fifth"
 MOST_GROWTH = 16_000  # kB: 20 bytes for each later token of a million
@@ -69,9 +72,9 @@ class Rig:
     def __init__(self, folder, family, shared, own, counts):
         def network():
             window = {"sliding_window": 24} if family == "mistral" else {}
-            return tiny.with_nan_embedding(
-                tiny.model(family, tie_word_embeddings=False, **window), POISON
-            )
+            model = families.model if family in families.FAMILIES else tiny.model
+            untied = model(family, tie_word_embeddings=False, **window)
+            return tiny.with_nan_embedding(untied, POISON)
 
         target = tiny.save(network(), folder / "target", tiny.byte_tokenizer())
         if own.get("draft") == "model":

@@ -88,19 +88,20 @@ def load(
 ) -> dict[str, Generate]:
     """Those that pass their check. The others' records say why not."""
     gc.collect()  # the last suite's models
-    judge = with_transformers.network(str(model.folder), "float32")
     # Of two lengths, so that padding and positions are checked too. This also warms them up.
     prompts = [prompt[: 64 - 3 * row] for row, prompt in enumerate(jobs[-1].prompts[:2])]
     trial = Job(prompts, min(8, jobs[-1].new_tokens), seed=0, greedy=True)
     loaded = {}
     for name, record in records.items():
         with record.failing("did not load"):
-            generate = contenders.recipe(name, model, jobs, plan).load()
-        if not record.failure:
-            with record.failing("failed its check"):
-                _check(generate, trial, judge, contenders.rounds_off(name))
-                loaded[name] = generate
-    return loaded
+            loaded[name] = contenders.recipe(name, model, jobs, plan).load()
+    # The float32 contender's own network, if it races, since a second might not fit.
+    judge = getattr(loaded.get("transformers-float32"), "target", None)
+    judge = judge or with_transformers.network(str(model.folder), "float32")
+    for name, generate in loaded.items():
+        with records[name].failing("failed its check"):
+            _check(generate, trial, judge, contenders.rounds_off(name))
+    return {name: each for name, each in loaded.items() if not records[name].failure}
 
 
 @torch.inference_mode()

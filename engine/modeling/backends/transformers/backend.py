@@ -18,6 +18,7 @@ from engine.modeling.backends.transformers.forward import Module, forward
 from engine.modeling.backends.transformers.packed import narrowest, pack_linear_layers
 from engine.modeling.backends.transformers.probe import check_skeleton, probe, probe_logits
 from engine.modeling.cache_spec import CacheSize
+from engine.modeling.config import lengthen_rope, read_config
 from engine.modeling.hub import ModelFiles
 from engine.modeling.kv_cache import KVCache
 from engine.modeling.weights.loader import Conflicts, no_such_weight
@@ -66,8 +67,11 @@ class TransformersBackend(Backend):
         return kv_cache_on(self.cache_spec, size, self._arithmetic, self._load.device)
 
     def _read(self, files: ModelFiles) -> tuple[Module, Conflicts]:
+        config = read_config(files)  # the base's own, whatever an adapter adds to its vocabulary
+        lengthen_rope(config.get_text_config(), self._context)
         model, report = AutoModelForCausalLM.from_pretrained(
             files.folder,
+            config=config,
             generation_config=GenerationConfig(),  # or it would read and judge the model's
             use_safetensors=True,
             output_loading_info=True,
