@@ -36,6 +36,7 @@ MODELS = {
     "gpt_oss": {"model_type": "gpt_oss", "num_hidden_layers": 4, "num_local_experts": 32},
     "lfm2": {"model_type": "lfm2", "full_attn_idxs": [2, 5]},
     "ministral3": {"model_type": "ministral3"},
+    "olmo2": {"model_type": "olmo2"},
     "phi3": {"model_type": "phi3", "partial_rotary_factor": 0.75},
     "qwen3_5": {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 4},
 }
@@ -43,6 +44,8 @@ USUAL = [(80, "8B", "bfloat16"), (90, "8B", "bfloat16")]
 OTHERS = [(chip, model, "bfloat16") for chip in (80, 90) for model in [*MODELS][1:]]
 OTHERS += [(chip, model, "float32") for chip in (80, 90) for model in ("8B", "gpt2")]
 OTHERS += [(90, "1B", "float16"), *((chip, "8B", "bfloat16") for chip in (86, 100, 120))]
+OTHERS += [(chip, model, "bfloat16") for chip in (86, 120) for model in ("gemma4", "qwen3_5")]
+OTHERS += [(90, model, "float32") for model in ("gemma4", "qwen3_5")]
 # Chunks, the tokens of each, and those of them that get logits.
 BATCHES = [(1, 1, 1), (3, 7, 0), (5, 999, 1), (17, 301, 2), (9, 555, 99)]
 
@@ -96,8 +99,10 @@ def test_every_kernel_compiles_at_load_and_fits_the_chip(compiled, monkeypatch, 
         logprob_table(forward(batch, cache), batch.positions, batch.token_ids, sampled)
     assert len(compiled) == at_load
 
-    assert not [log for log in compiled.values() if " 0 bytes spill stores" not in log]
-    assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_KIB[chip] * 1024
+    for kernel, log in compiled.items():
+        which = f"{kernel.name} with {[*kernel.src.constants.values()]}"
+        assert " 0 bytes spill stores" in log, which
+        assert kernel.metadata.shared <= SHARED_KIB[chip] * 1024, which
     for name in ("linear", "attend"):  # another family of instructions might round in another way
         texts = [kernel.asm["ptx"] for kernel in compiled if kernel.name == name]
         families = [{*re.findall(r"\b(?:wgmma\.mma|mma\.sync|tcgen05\.mma)", x)} for x in texts]

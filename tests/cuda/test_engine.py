@@ -98,7 +98,10 @@ def test_a_newer_family_has_transformers_logprobs(gpu, tmp_path, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["qwen3_5", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("gpt_oss", "lfm2"))],
+    [
+        "qwen3_5",
+        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("gemma4", "gpt_oss", "lfm2")),
+    ],
 )
 def test_windows_and_recurrent_state_keep_their_bits_through_drafts_and_prefix_hits(
     gpu, tmp_path, name

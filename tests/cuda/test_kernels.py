@@ -46,8 +46,14 @@ def llama_like():
     return ops.Linear(mixed, {"gate": 67, "up": 67}, has_bias=True, activation="swiglu")
 
 
+def olmo_like():
+    """A product reads the residual stream itself, which is float32."""
+    x = ops.Embedding("words", 21, 70)
+    return ops.Norm(ops.Linear(x, {"branch": 70}), "gains", 70, 1e-6, residual=x)
+
+
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("body", [gpt2_like, llama_like])
+@pytest.mark.parametrize("body", [gpt2_like, llama_like, olmo_like])
 def test_every_operation_gives_the_references_result(gpu, body, dtype):
     graph = Graph([ops.Linear(ops.Select(body()), {"head": 37})])
     weights = random_weights(graph, dtype, CPU)

@@ -121,6 +121,7 @@ class Operations(TorchDispatchMode):
                 self._gpu.wait()
             self._gpu.calls.append(name)
             if name == "copy_":
+                assert not self._gpu.capturing, "the fake graph cannot capture a copy"
                 return operation(*arguments, **keywords)
             result = allocated(self._gpu, operation(*arguments, **keywords), name in FACTORIES)
             is_modelled = name in (*FACTORIES, "new_zeros")

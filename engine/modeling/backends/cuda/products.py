@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.modeling import ops
 from engine.modeling.backends.cuda import tiles
-from engine.modeling.backends.cuda.kernels import experts, launch
+from engine.modeling.backends.cuda.kernels import experts, launch, rows
 from engine.modeling.backends.cuda.kernels.linear import linear
 from engine.modeling.backends.cuda.tiles import ROW_TILE, padded
 
@@ -44,6 +44,10 @@ class Products:
         choices: Choices = NO_CHOICES,
     ) -> None:
         """With `choices`, the weights are stacks, and there is a `count` for each expert."""
+        if x.dtype != self.dtype:  # tiles of the float32 residual stream would not fit
+            wide, x, width = x, x.new_empty(x.shape, dtype=self.dtype), op.x.width
+            grid = len(x), -(-width // ROW_TILE)
+            launch(rows.gather, grid, wide, None, None, x, width, wide.stride(0), 1, ROW_TILE)
         stacked, tokens = (1, len(y)) if choices.lists is None else choices.lists.shape
         usual = max(1, min(padded(tokens), self.most_tokens) * choices.top_k // stacked)
         tile = tiles.linear_tile(usual, op.width, op.is_gated, self.dtype, self.chip)
@@ -58,6 +62,7 @@ class Products:
             inputs % tile.inputs != 0,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=255 if self.dtype == torch.float32 else None,  # or ptxas spills to take fewer
             enable_fp_fusion=self.dtype == torch.float32,
         )
 

@@ -77,7 +77,7 @@ def linear(
         if IS_RAGGED:
             has_x &= step[:, None] < inputs - start
             has_weight &= step[None, :] < inputs - start
-        own = tl.load(x + start, has_x, 0).to(weight.dtype.element_ty)
+        own = tl.load(x + start, has_x, 0)
         total = tl.dot(tl.load(weight + start, has_weight, 0), own, total, "ieee")
         if IS_GATED:
             up = tl.dot(tl.load(weight + to_up + start, has_weight, 0), own, up, "ieee")

@@ -73,6 +73,7 @@ def convolve(
 ):
     """A program for each chunk and tile of columns. The third axis shares out a chunk's tokens."""
     origin, start, end, slot, _, _ = _chunk(query_starts, positions, spans)
+    start, end = start.to(tl.int32), end.to(tl.int32)  # or the ring's rows would spill registers
     column = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :]
     rings += slot * slot_stride + column
     for first in range(start + tl.program_id(2) * TOKENS, end, tl.num_programs(2) * TOKENS):

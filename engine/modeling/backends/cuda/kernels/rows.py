@@ -6,11 +6,12 @@ import triton.language as tl
 
 @triton.jit(do_not_specialize_on_alignment=["indices"])
 def gather(table, indices, residual, y, width, stride, SCALE: tl.constexpr, TILE: tl.constexpr):
-    """An embedding or a selection. A program for each row and tile of its columns."""
+    """An embedding, a selection or a copy. A program for each row and tile of its columns."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     is_column = column < width
-    own = tl.load(table + tl.load(indices + row) * stride + column, is_column).to(tl.float32)
+    index = row if indices is None else tl.load(indices + row)
+    own = tl.load(table + index * stride + column, is_column).to(tl.float32)
     own *= SCALE
     if residual is not None:
         own += tl.load(residual + row * width + column, is_column)
