@@ -97,8 +97,8 @@ def _beside_transformers(model: Model, plan: Plan) -> list[Verdict]:
     loading = {name: race.Record() for name in plan.chosen(["ours", speed.FLOAT32, speed.BFLOAT16])}
     loaded, verdicts = race.load(model, loading, [works[1][1](0)], plan), []
     for work, job in works:
-        most = plan.rounds or (3 if work in (one, prefill) else 1)
-        rounds = {name: plan.rounds or 1 if name == speed.BFLOAT16 else most for name in loading}
+        most = plan.rounds or {one: 3, prefill: 5}.get(work, 1)
+        rounds = dict.fromkeys(loading, most)
         records = {name: race.Record(failure=each.failure) for name, each in loading.items()}
         race.take_turns(loaded, records, rounds, [*map(job, range(most + 1))], work == one)
         print()
