@@ -37,7 +37,7 @@ class Subject:
 
     def __init__(self, family, folder):
         dtype, changes, options = (MODELS | NEWER)[family]
-        self.family, is_newer = family, family in NEWER
+        is_newer = family in NEWER
         model = families.model(family) if is_newer else tiny.model(family, **SIZES | changes)
         model = tiny.blurred(model).to(dtype)
         self.load = functools.partial(tiny.load, tiny.save(model, folder / "target"), **options)
@@ -92,11 +92,12 @@ def test_in_other_chunks(subject, monkeypatch):
 
 
 def test_after_preemption(subject):
-    has_only_windows = subject.family == "phi3"
-    llm = subject.load(prefix_cache=False, kv_cache_tokens=48 if has_only_windows else 96)
+    llm = subject.load(prefix_cache=False, kv_cache_tokens=96)
     passes = tiny.embedded(llm)
-    assert numbers(llm.generate(PROMPTS[:4], PARAMS[:4])) == subject.expected[:4]
-    assert sum(map(len, passes)) > sum(len(prompt) + 23 for prompt in PROMPTS[:4])
+    order = [1, 2, 3, 0, 0, 0, 0, 0]  # short ones, or windows alone would never outgrow the cache
+    prompts, params, expected = ([x[n] for n in order] for x in (PROMPTS, PARAMS, subject.expected))
+    assert numbers(llm.generate(prompts, params)) == expected
+    assert sum(map(len, passes)) > sum(len(prompt) + 23 for prompt in prompts)
 
 
 def test_after_a_prefix_hit(subject):
