@@ -76,4 +76,4 @@ class CacheSize(NamedTuple):
     lookahead: int = 0  # the most drafted tokens that recurrent state must be able to take back
 
     def blocks_of(self, has_window: bool) -> int:
-        return (has_window and self.window_blocks) or self.blocks
+        return self.window_blocks if has_window and self.window_blocks else self.blocks

@@ -18,10 +18,11 @@ from engine.modeling.config import (
     read_config,
     read_generation_config,
     read_tokenizer,
+    resize_vocabulary,
     sampling_defaults,
 )
 from engine.modeling.hub import ModelFiles
-from engine.modeling.weights.adapter_config import base_and_adapter
+from engine.modeling.weights.adapter_base import base_and_adapter
 from engine.modeling.weights.lora import Adapter
 from engine.system.native import UnavailableError
 
@@ -47,10 +48,13 @@ class Checkpoint:
             files, tuned = base_and_adapter(name, adapter, revision)
             if tuned and not adapter:
                 self.label += f" (an adapter of {files.source})"
-            self._files, self._adapter = files, Adapter(tuned, load.dtype) if tuned else None
+            self._files, self._adapter = (
+                files,
+                Adapter(tuned, load.dtype == torch.float32) if tuned else None,
+            )
             self._config = config = read_config(files)
             if self._adapter and (size := self._adapter.vocab_size):
-                config.get_text_config().vocab_size = size
+                resize_vocabulary(config.get_text_config(), size)
             # A fine-tune's own tokenizer and settings come first.
             self._own_tokenizer = tuned if tuned and tuned.has_tokenizer else files
             self._tokenizer_files = (
@@ -145,6 +149,9 @@ class Checkpoint:
             yield
         except UnavailableError:  # the machine's lack, and not the model's
             raise
+        except (LookupError, ArithmeticError) as error:
+            cause = f"a setting in its files is missing or out of range ({error!r})"
+            raise InputError(f"{problem} {self.label}: {cause}") from error
         except Exception as error:
             raise InputError(f"{problem} {self.label}: {one_line(error)}") from error
 

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from engine.errors import InputError, one_line, warn
+from engine.modeling.architectures.rope import rope_schemes
 from engine.modeling.hub import ModelFiles
 from engine.options.sampling import MODEL_DEFAULTS, SamplingParams
 
@@ -88,7 +89,7 @@ def context_of(config: Any, limit: int | None) -> int | None:
     """
     stated = getattr(config, "max_position_embeddings", None) or 0
     limits, longest = [limit], stated
-    for scheme in _rope_schemes(config):
+    for scheme in rope_schemes(config):
         kind = scheme.get("rope_type")
         if kind == "longrope" and scheme["short_factor"] != scheme["long_factor"]:
             limits.append(scheme["original_max_position_embeddings"])
@@ -100,16 +101,17 @@ def context_of(config: Any, limit: int | None) -> int | None:
 
 def lengthen_rope(config: Any, limit: int | None) -> None:
     """For a context past LongRoPE's original one, every text takes the factors of a long one."""
-    for scheme in _rope_schemes(config):
+    for scheme in rope_schemes(config):
         is_long_rope = scheme.get("rope_type") == "longrope"
         if is_long_rope and (limit or 0) > scheme["original_max_position_embeddings"]:
             scheme["short_factor"] = scheme["long_factor"]
 
 
-def _rope_schemes(config: Any) -> list[dict[str, Any]]:
-    """A config has one, or one for each type of layer."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    return [each for each in (rope, *rope.values()) if isinstance(each, dict)]
+def resize_vocabulary(config: Any, size: int) -> None:
+    """As Transformers' `resize_token_embeddings` does, to Gemma 4's second embedding too."""
+    if size != config.vocab_size and hasattr(config, "vocab_size_per_layer_input"):
+        config.vocab_size_per_layer_input = size
+    config.vocab_size = size
 
 
 def _config_for_tokenizer(files: ModelFiles, model_config: Any) -> Any:

@@ -202,6 +202,8 @@ class Angles(Op):
     period: int = 1
 
     def __post_init__(self) -> None:
+        if self.period < 1:
+            raise InputError(f"its original_max_position_embeddings is {self.period}")
         self.width = 2 * len(self.frequencies)
 
 
@@ -244,6 +246,8 @@ class Attention(Op):
         self.heads = self.query.width // key_size
         if self.heads % kv_heads:
             raise InputError(f"its attention heads do not share its {kv_heads} key heads evenly")
+        if (window := self.params.window) is not None and window < 1:
+            raise InputError(f"its sliding_window is {window}")
         self.width = self.heads * value_size
 
     @property

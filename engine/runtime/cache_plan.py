@@ -45,6 +45,7 @@ class CachePlan:
     shares_prefixes: bool
     tokens: int = 0  # kv_cache_tokens
     sequences: int = 1  # that the windows and the recurrent state have room for
+    kept_bytes: int = 0  # for more of those, which the prefix cache keeps
 
     @property
     def useful_tokens(self) -> int:
@@ -62,6 +63,13 @@ class CachePlan:
             range(1, min(self.step.sequences, sys.maxsize // 2) + 1), bounded, key=bytes_for
         )
         return replace(self, sequences=max(1, count))
+
+    def keeping_more(self, budget: int) -> Self:
+        """With what the budget has left, up to the size of the layers that keep every token."""
+        spec, left = self.target.spec, max(0, budget - self.bytes)
+        numbers = spec.numbers_per_token(False) or spec.numbers_per_token(True)
+        most = self.tokens * numbers * self.target.number_bytes
+        return replace(self, kept_bytes=min(left, most) if self.shares_prefixes else 0)
 
     def most_tokens(self, budget: int, limit: int) -> int:
         counts = range(1, min(blocks_for(limit), sys.maxsize // 2) + 1)
@@ -101,7 +109,7 @@ class CachePlan:
             bounded.append(DraftWindows(self._ring, BlockPool(self.draft_size.window_blocks)))
         if any(have_state := (self.target.spec.has_state, self.draft.spec.has_state)):
             bounded.append(StateSlots(self.sequences, self._snapshots, *have_state))
-        if not self._grows:  # its blocks take no memory, but their names do
+        if not self._grows:  # only the prefix cache's entries take memory, so limit those
             spare = min(spare, self._window_blocks + blocks_for(self.target.context))
         return BlockManager(BlockPool(self._blocks, spare), bounded, self.shares_prefixes)
 
@@ -125,16 +133,24 @@ class CachePlan:
 
     @property
     def _window_blocks(self) -> int:
-        """Each sequence's window, a step's new tokens, and two windows for the prefix cache."""
+        """Each sequence's window, a step's new tokens, and two or more for the prefix cache."""
+        if not self.target.window:
+            return 0
         windows = self.sequences + 2 * self.shares_prefixes
         useful = windows * self._one_window + blocks_for(self.step.tokens)
-        return min(useful, blocks_for(self.tokens)) if self.target.window else 0
+        kept = self.kept_bytes // self.target.bytes_for(CacheSize(0, window_blocks=1))
+        return min(useful + kept, blocks_for(self.tokens))
 
     @property
     def _ring(self) -> int:
-        window, ahead = self.draft.window, RING_CHUNK_TOKENS + self.lookahead
-        return window and min(blocks_for(window + ahead) + 1, blocks_for(self.target.context))
+        if not self.draft.window:
+            return 0
+        tokens = self.draft.window + RING_CHUNK_TOKENS + self.lookahead
+        return min(blocks_for(tokens) + 1, blocks_for(self.target.context))
 
     @property
     def _snapshots(self) -> int:
-        return 2 + self.sequences // 8 if self.shares_prefixes and self.target.spec.has_state else 0
+        if not (self.shares_prefixes and self.target.spec.has_state):
+            return 0
+        kept = self.kept_bytes // self.target.spec.state.slot_bytes(self.lookahead)
+        return 2 + self.sequences // 8 + min(kept, self._blocks)

@@ -137,7 +137,8 @@ class EngineConfig:
                 f"too little memory for kv_cache_tokens {tokens:,}: {device} has "
                 f"{_gib(spare)} beside the weights, which holds {room:,} tokens at most"
             )
-        return replace(plan, tokens=tokens)
+        plan = replace(plan, tokens=tokens)
+        return plan if self.spare_tokens else plan.keeping_more(budget)
 
     @property
     def _weight_bytes(self) -> int:

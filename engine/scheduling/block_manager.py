@@ -119,7 +119,7 @@ class BlockManager:
         own = {*failed.names[failed.reused :]}
         for cache in self._bounded:
             for name in own:
-                cache.pools[0].unlist(name)
+                cache.withdraw(name)
         for other, table in [*self.tables.items()]:
             if own.intersection(table.names[: table.reused]):
                 self.release(other)

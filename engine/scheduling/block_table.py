@@ -14,7 +14,8 @@ def _no_blocks() -> "array[int]":
 class Placement:
     """Where one model keeps a sequence's windows and recurrent state, if it has those."""
 
-    window: "array[int]" = field(default_factory=_no_blocks)  # passed blocks are stale numbers
+    # Its block table. The entries that the window has passed are never read.
+    window: "array[int]" = field(default_factory=_no_blocks)
     slot: int | None = None
     settled: int = 0  # the tokens that the slot's matrices have taken in
     restore: int | None = None  # snapshots' slots, for the next pass

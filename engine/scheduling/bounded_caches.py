@@ -1,7 +1,9 @@
 """The caches that do not grow with a text: sliding windows and recurrent state.
 
-A text can be continued only from a depth for which they still have something. So they keep that at
-a sequence's marks, until a step has shown it to be sound and the prefix cache lists it.
+A depth is a number of blocks from a text's start, and the prefix cache names the text up to each.
+A text can be continued only from a depth at which its window or state was kept. So those are kept
+at a sequence's marks, where other texts are likely to part from it, and are listed under that name
+once a step has shown them to be sound.
 """
 
 from array import array
@@ -13,7 +15,7 @@ from engine.scheduling.block_table import BlockTable
 
 
 class BoundedCache:
-    pools: list[BlockPool]  # the first one lists what other sequences may use
+    pools: list[BlockPool]
 
     def can_resume(self, names: list[int], depth: int) -> bool:
         return True
@@ -34,6 +36,10 @@ class BoundedCache:
 
     def release(self, table: BlockTable) -> None:
         raise NotImplementedError
+
+    def withdraw(self, name: int) -> None:
+        for pool in self.pools:
+            pool.unlist(name)
 
 
 class SlidingWindows(BoundedCache):

@@ -105,7 +105,7 @@ def test_it_is_merged_before_a_weight_is_cut_up_and_beside_a_tower(tmp_path, nam
 
 def test_a_merged_weight_has_the_bits_that_peft_saves_unless_float32_is_asked_for(tmp_path):
     base = tiny.save(tiny.blurred(tiny.model()).bfloat16(), tmp_path / "base")
-    model = tuned(base, adapter := tmp_path / "adapter", **ALL)
+    model = tuned(base, adapter := tmp_path / "adapter", **ALL, modules_to_save=["lm_head"])
     merged = tiny.save(model.merge_and_unload(), tmp_path / "merged")
     params = SamplingParams(seed=1, max_tokens=5, logprobs=5)
 
@@ -113,11 +113,32 @@ def test_a_merged_weight_has_the_bits_that_peft_saves_unless_float32_is_asked_fo
         return tiny.load(folder, **options).generate([PROMPT], params)[0].outputs[0].logprobs
 
     assert logprobs(adapter) == logprobs(merged) != logprobs(base)
-    assert logprobs(adapter, quantize="int8") == logprobs(merged, quantize="int8")
+    for options in ({"quantize": "int8"}, {"dtype": "float16"}, {"model_backend": "transformers"}):
+        assert logprobs(adapter, **options) == logprobs(merged, **options)
     assert logprobs(adapter, draft="self", draft_tokens=2) == logprobs(merged)
     wide = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     wide = type(model).from_pretrained(wide, adapter)
     assert families.distance(tiny.load(adapter, dtype="float32"), wide, PROMPT) < 1e-4
+
+
+@pytest.mark.parametrize("backend", ["cpu", "transformers"])
+def test_a_float32_base_whose_values_would_fit_16_bits_is_not_rounded(tmp_path, backend):
+    base = tiny.save(tiny.blurred(tiny.model()).bfloat16().float(), tmp_path / "base")
+    model = tuned(base, adapter := tmp_path / "adapter", **ALL)
+    assert families.distance(tiny.load(adapter, model_backend=backend), model, PROMPT) < 1e-4
+
+
+@pytest.mark.parametrize("backend", ["cpu", "transformers"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_added_tokens_need_their_rows_in_each_of_gemma_4s_embeddings(tmp_path, backend):
+    base = tiny.save(families.model("gemma4", tie_word_embeddings=False), tmp_path / "base")
+    saved = ["embed_tokens", "lm_head", "embed_tokens_per_layer"]
+    model = tuned(base, tmp_path / "whole", 264, **ON_QUERIES, modules_to_save=saved)
+    llm = tiny.load(tmp_path / "whole", model_backend=backend)
+    assert families.distance(llm, model, [*PROMPT[:5], 262, 5]) < 1e-4
+    tuned(base, tmp_path / "part", 264, **ON_QUERIES, modules_to_save=saved[:2])
+    with pytest.raises(ValueError, match=r"no model\.embed_tokens_per_layer\.weight that fits"):
+        tiny.load(tmp_path / "part", model_backend=backend)
 
 
 def test_the_adapters_own_tokenizer_comes_first_and_else_the_bases(base, adapter):
@@ -179,7 +200,7 @@ def test_any_other_kind_is_refused_by_name(base, tmp_path, settings, named):
 def test_an_adapter_of_another_model_is_refused(adapter, tmp_path):
     for changes, cause in [
         ({"hidden_size": 48}, "do not fit the base model's"),
-        ({"num_hidden_layers": 1}, r"changes model\.layers\.1\..*, which the base model does not"),
+        ({"num_hidden_layers": 1}, r"changes model\.layers\.1\..*, which is not among the base"),
     ]:
         with pytest.raises(ValueError, match=cause):
             tiny.load(tiny.save(tiny.model(**changes), tmp_path / "other"), adapter=adapter)
@@ -195,6 +216,7 @@ def test_a_damaged_or_misplaced_adapter_is_refused_with_its_cause(base, adapter)
     settings = json.loads((adapter / "adapter_config.json").read_text())
     for changes, cause in [
         ({"lora_alpha": "8"}, "the alpha '8'"),
+        ({"r": 16}, "the rank 16, and its weights have another"),
         ({"base_model_name_or_path": None}, "names no base model; give its base model as model"),
         ({"base_model_name_or_path": "/moved/away/base"}, "its base model /moved/away/base: "),
     ]:

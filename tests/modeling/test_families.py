@@ -12,6 +12,7 @@ from tests import families, tiny
 from tests.families import FULL, LINEAR, SLIDING
 
 PROMPT = random.Random(0).choices(range(3, 200), k=45)
+NO_PERIOD = {"rope_theta": 1e4, "llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 0}
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
@@ -131,3 +132,19 @@ def test_a_setting_that_no_definition_computes_gets_no_graph(name, changes):
     model_type, settings = families.FAMILIES[name]
     config = AutoConfig.for_model(model_type, **{"num_hidden_layers": 2} | settings | changes)
     assert graph_of(config) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("gemma3", {"sliding_window": 0}, "its sliding_window is 0"),
+        ("phi3", {"sliding_window": -5}, "its sliding_window is -5"),
+        ("ministral3", {"rope_parameters": NO_PERIOD}, "original_max_position_embeddings is 0"),
+        ("ministral3", {"rope_parameters": {"rope_theta": 1e4}}, "missing .*llama_4_scaling_beta"),
+    ],
+)
+def test_a_setting_that_makes_no_sense_is_refused_by_name(tmp_path, name, changes, cause):
+    tiny.save(families.model(name), tmp_path)
+    tiny.edit_config(tmp_path, **changes)
+    with pytest.raises(ValueError, match=cause):
+        tiny.load(tmp_path)

@@ -160,3 +160,12 @@ def test_random_requests_under_pressure_equal_their_runs_alone(saved, monkeypatc
         assert [x.prompt_logprobs for x in ours] == [x.prompt_logprobs for x in expected]
         assert all(pool.is_whole for pool in pools(llm))
     assert llm.stats.accepted_tokens > 0
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_larger_cache_keeps_more_chats_for_their_next_turn(saved, name):
+    llm = tiny.load(saved(name), kv_cache_tokens=4000, max_batch_size=1)
+    chats = [TEXT[start : start + 100] for start in range(24)]
+    llm.generate(chats, ONE)
+    llm.generate([[*chat, 5, 6] for chat in chats], ONE)
+    assert llm.stats.reused_tokens == 24 * 96

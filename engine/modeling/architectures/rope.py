@@ -11,10 +11,14 @@ from engine.modeling.ops import Angles
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
+def rope_schemes(config: Any) -> list[dict[str, Any]]:
+    """A config has one, or one for each type of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [each for each in rope.values() if isinstance(each, dict)] or [rope]
+
+
 def covers_rope(config: Any, may_be_partial: bool = False) -> bool:
     """`may_be_partial` is for a family that can turn only the first part of each head."""
-    rope = config.rope_parameters
-    schemes = [each for each in rope.values() if isinstance(each, dict)] or [rope]
     return all(
         (kind := each.get("rope_type")) in _KINDS
         and (
@@ -22,7 +26,7 @@ def covers_rope(config: Any, may_be_partial: bool = False) -> bool:
             or kind == "proportional"
             or each.get("partial_rotary_factor") in (None, 1)
         )
-        for each in schemes
+        for each in rope_schemes(config)
     )
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Container, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,10 +20,11 @@ _VOCABULARY = re.compile(r"(.+\.)?(embed_tokens|embed_in|embed_out|wte|lm_head)\
 
 
 class Adapter:
-    """A merged weight is rounded to `dtype`, or with None to its base's encoding."""
+    """A changed weight is rounded to its base's encoding, unless it is to stay in float32."""
 
-    def __init__(self, files: ModelFiles, dtype: torch.dtype | None) -> None:
-        self.files, self._settings, self._dtype = files, read_adapter_config(files), dtype
+    def __init__(self, files: ModelFiles, in_float32: bool) -> None:
+        self.files, self._settings = files, read_adapter_config(files)
+        self._encoding = torch.float32 if in_float32 else None
         self._factors: dict[tuple[str, bool], dict[str, Weight]] = {}  # by module and is_embedding
         self._saved: dict[str, Weight] = {}  # whole weights, which replace the base's
         for key, weight in stored_in(files.fetch_adapter()).items():
@@ -34,7 +36,7 @@ class Adapter:
                 self._saved[usual_name(_WRAPPER.sub(".", key))] = weight
         if not (self._factors or self._saved):
             raise InputError("its adapter has no weights for the text model")
-        self._alphas = {module: self._alpha(module) for module, _ in self._factors}
+        self._scales = {key[0]: self._scale(key[0], pair) for key, pair in self._factors.items()}
 
     @property
     def vocab_size(self) -> int | None:
@@ -57,7 +59,7 @@ class Adapter:
         changed = {}
         for name, weight in self._saved.items():
             name = _in_base(name, base)
-            changed[name] = weight
+            changed[name] = weight = weight.narrowed(self._encoding or base[name].encoding)
             if name in tied and not self._is_trained_apart(name):
                 changed |= {other: weight for other in tied if other not in self._saved}
         for (module, is_embedding), pair in self._factors.items():
@@ -73,25 +75,32 @@ class Adapter:
         trained = (f"{module}.weight" for module in self._settings.get("modules_to_save") or ())
         return not self._settings.get("ensure_weight_tying") and name.endswith(tuple(trained))
 
-    def _alpha(self, module: str) -> float:
-        patterns = (self._settings.get("alpha_pattern") or {}).items()
-        own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-        if type(alpha := next(own, self._settings.get("lora_alpha", 8))) not in (int, float):
+    def _scale(self, module: str, pair: dict[str, Weight]) -> float:
+        def setting(name: str, by_module: str) -> Any:
+            patterns = (self._settings.get(by_module) or {}).items()
+            own = (value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+            return next(own, self._settings.get(name, 8))
+
+        alpha, rank = setting("lora_alpha", "alpha_pattern"), setting("r", "rank_pattern")
+        if type(alpha) not in (int, float):
             raise InputError(f"its {ADAPTER_CONFIG} gives {module} the alpha {alpha!r}")
-        return float(alpha)
+        if any(len(each.shape) != 2 for each in pair.values()):
+            raise InputError(f"it has LoRA on the convolution {module}, which does not load")
+        if "A" in pair and rank != pair["A"].shape[0]:
+            stated = f"its {ADAPTER_CONFIG} gives {module} the rank {rank!r}"
+            raise InputError(f"{stated}, and its weights have another")
+        return float(alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank))
 
     def _merged(
         self, module: str, base: Weight, pair: dict[str, Weight], is_transposed: bool
     ) -> Weight:
-        outputs, inputs = base.shape[-2:][:: -1 if is_transposed else 1]
-        rank = pair["A"].shape[0] if "A" in pair else 0
         shapes = {name: each.shape for name, each in pair.items()}
-        if shapes != {"A": (rank, inputs), "B": (outputs, rank)}:
+        product = (shapes["B"][0], shapes["A"][1]) if len(pair) == 2 else None
+        needed = base.shape[::-1] if is_transposed else base.shape
+        if product != needed or shapes["A"][0] != shapes["B"][1]:
             raise InputError(f"its adapter's weights for {module} do not fit the base model's")
-        scale = self._alphas[module] / (
-            math.sqrt(rank) if self._settings.get("use_rslora") else rank
-        )
-        encoding = self._dtype or base.encoding
+        scale = self._scales[module]
+        encoding = self._encoding or base.encoding
 
         def rows(part: slice) -> Tensor:
             a, b = pair["A"].read().float(), pair["B"].read().float()
@@ -103,5 +112,7 @@ class Adapter:
 
 def _in_base(name: str, base: Mapping[str, Weight]) -> str:
     if name not in base:
-        raise InputError(f"its adapter changes {name}, which the base model does not have")
+        raise InputError(
+            f"its adapter changes {name}, which is not among the base model's stored weights"
+        )
     return name

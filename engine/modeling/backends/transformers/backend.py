@@ -23,6 +23,7 @@ from engine.modeling.hub import ModelFiles
 from engine.modeling.kv_cache import KVCache
 from engine.modeling.weights.loader import Conflicts, no_such_weight
 from engine.modeling.weights.lora import Adapter
+from engine.modeling.weights.weight import narrowed
 
 
 class TransformersBackend(Backend):
@@ -32,6 +33,7 @@ class TransformersBackend(Backend):
         if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise InputError("it is not a decoder-only language model")
         self._load, self._context = load, context
+        self._stored = narrowed(config.dtype, torch.float32)
         self._arithmetic = dtype = load.arithmetic(config.dtype)
         self._has_kernels = not why_unusable(load.device)
         # Eager attention is the plainest form of its own, for the probe.
@@ -48,7 +50,7 @@ class TransformersBackend(Backend):
     def load(self, files: ModelFiles, adapter: Adapter | None) -> tuple[Model, Conflicts]:
         model, conflicts = self._read(files)
         if adapter:
-            merge_into(model, adapter, self.vocab_size)
+            merge_into(model, adapter, self.vocab_size, self._stored)
         model.to(self._load.device)
         if (dtype := self._load.dtype) not in (None, self._arithmetic):
             for weight in model.parameters():
