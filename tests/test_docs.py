@@ -13,6 +13,7 @@ import torch
 from engine.cli import main as cli
 from engine.sampling import SamplingBatch, sample
 from tests import tiny
+from tests.adapters import tuned
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -91,6 +92,9 @@ def harness_call(arguments):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "sh")])
 def test_the_commands_succeed(folder, capfd, page):
+    if "my-adapter" in "".join(examples(page, "sh")):
+        base = tiny.save(tiny.model(), "base", tiny.byte_tokenizer())
+        tuned(base, "my-adapter", target_modules="all-linear")
     for script in examples(page, "sh"):
         assert serve(script) == 0, script + capfd.readouterr().err[-2000:]
         Path("results.jsonl").unlink(missing_ok=True)

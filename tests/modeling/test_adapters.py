@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -14,25 +13,11 @@ from engine import SamplingParams
 from engine.options.engine import EngineOptions
 from engine.runtime.config import EngineConfig
 from tests import families, tiny
+from tests.adapters import tuned
 from tests.command import run
 
 PROMPT = random.Random(0).choices(range(3, 259), k=20)
 ALL = {"target_modules": "all-linear"}
-
-
-@torch.no_grad()
-def tuned(base, folder, vocab_size=None, config=None, **settings):
-    """PEFT's model, as training leaves it. Its adapter is saved in `folder`."""
-    network = AutoModelForCausalLM.from_pretrained(base, **tiny.EAGER)
-    if vocab_size:
-        network.resize_token_embeddings(vocab_size, mean_resizing=False)
-    config = config or LoraConfig(**{"r": 4, "lora_alpha": 6, "task_type": "CAUSAL_LM"} | settings)
-    model = get_peft_model(network, config).eval()
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight += 0.1 * torch.randn_like(weight)
-    model.save_pretrained(folder)
-    return model
 
 
 @pytest.fixture
@@ -183,7 +168,7 @@ def test_a_job_continues_with_its_adapter_and_with_no_other(base, adapter, tmp_p
         ({"init_lora_weights": "pissa"}, "init_lora_weights pissa"),
         ({"trainable_token_indices": [5]}, "trainable_token_indices"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
-        ({"config": IA3Config()}, "peft_type IA3"),
+        ({"is_ia3": True}, "peft_type IA3"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore:::peft")

@@ -13,7 +13,7 @@ from engine import LLM, SamplingParams
 from engine.options.engine import EngineOptions
 from engine.runtime.config import EngineConfig
 from tests import tiny
-from tests.modeling.test_adapters import tuned
+from tests.adapters import tuned
 
 COMMIT = "1" * 40
 SEEDED = SamplingParams(seed=1, max_tokens=9)
