@@ -1,5 +1,6 @@
 """Every launch of a real model compiles for real chips, with no GPU at hand."""
 
+import itertools
 import re
 from types import SimpleNamespace
 
@@ -40,8 +41,8 @@ MODELS = {
     "phi3": {"model_type": "phi3", "partial_rotary_factor": 0.75},
     "qwen3_5": {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 4},
 }
-USUAL = [(80, "8B", "bfloat16"), (90, "8B", "bfloat16")]
-OTHERS = [(chip, model, "bfloat16") for chip in (80, 90) for model in [*MODELS][1:]]
+USUAL = [(80, "qwen3_5", "bfloat16"), (90, "8B", "bfloat16")]
+OTHERS = [x for x in itertools.product((80, 90), MODELS, ["bfloat16"]) if x not in USUAL]
 OTHERS += [(chip, model, "float32") for chip in (80, 90) for model in ("8B", "gpt2")]
 OTHERS += [(90, "1B", "float16"), *((chip, "8B", "bfloat16") for chip in (86, 100, 120))]
 OTHERS += [(chip, model, "bfloat16") for chip in (86, 120) for model in ("gemma4", "qwen3_5")]
