@@ -34,7 +34,7 @@ class StepSize(NamedTuple):
 
 
 STEP_SIZES = {
-    "cpu": StepSize(sequences=64, tokens=512, scored=512),
+    "cpu": StepSize(sequences=64, tokens=512, scored=128),
     "cuda": StepSize(sequences=256, tokens=4096, scored=512),
     "large cuda": StepSize(sequences=1024, tokens=16_384, scored=2048),
 }
