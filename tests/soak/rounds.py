@@ -61,8 +61,9 @@ def soak(folder, seed, tokens, setups=SETUPS):
 
 
 def _fill_decoded_texts(vocabulary):
-    """That cache is bounded, but fills so slowly that its 3 MB would look like a leak."""
-    for number in range(vocabulary._remembered.cache_info().maxsize):
+    """That cache is bounded, but fills so slowly that its 4 MB would look like a leak. Its table
+    grows once more when old entries have given way."""
+    for number in range(2 * vocabulary._remembered.cache_info().maxsize):
         vocabulary.decode(list(divmod(number, tiny.VOCAB_SIZE)))
 
 
