@@ -48,10 +48,8 @@ class Checkpoint:
             files, tuned = base_and_adapter(name, adapter, revision)
             if tuned and not adapter:
                 self.label += f" (an adapter of {files.source})"
-            self._files, self._adapter = (
-                files,
-                Adapter(tuned, load.dtype == torch.float32) if tuned else None,
-            )
+            self._files = files
+            self._adapter = Adapter(tuned, load.dtype == torch.float32) if tuned else None
             self._config = config = read_config(files)
             if self._adapter and (size := self._adapter.vocab_size):
                 resize_vocabulary(config.get_text_config(), size)

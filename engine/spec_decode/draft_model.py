@@ -93,7 +93,9 @@ class DraftModel(Proposer):
 
     def _share_blocks(self, batch: list[ScheduledSequence]) -> None:
         """Lists the blocks that each has filled for the draft, and skips those that others have."""
-        for table in () if self._is_bounded else (each.table for each in batch):
+        if self._is_bounded:
+            return
+        for table in (each.table for each in batch):
             filled = table.draft_cached // BLOCK_SIZE
             self._blocks.drafted.update(table.blocks[:filled])
             while table.blocks[filled] in self._blocks.drafted:
@@ -107,11 +109,9 @@ class DraftModel(Proposer):
             chunks, budget = dict[int, SequenceChunk](), self._step_tokens
             for place, scheduled in enumerate(batch):
                 table = scheduled.table
-                start, most = (
-                    table.draft_cached,
-                    RING_CHUNK_TOKENS if table.draft.window else budget,
-                )
-                end = min(scheduled.end - 1, start + min(most, budget)) // BLOCK_SIZE * BLOCK_SIZE
+                start = table.draft_cached
+                most = min(RING_CHUNK_TOKENS, budget) if table.draft.window else budget
+                end = min(scheduled.end - 1, start + most) // BLOCK_SIZE * BLOCK_SIZE
                 key = place if self._is_bounded else table.blocks[start // BLOCK_SIZE]
                 if end - start >= BLOCK_SIZE and key not in chunks:
                     chunks[key] = self._placed(scheduled, self._known_chunk(scheduled, end, 0), end)

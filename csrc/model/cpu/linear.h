@@ -59,7 +59,7 @@ inline int64_t block_bytes(const Matrix& matrix, int64_t rows) {
 inline int64_t linear_scratch_bytes(const Matrix& matrix, int64_t rows) {
   const int64_t block = block_bytes(matrix, rows);
   if (block <= VectorProduct::kBlockBytes) return block;
-  const int64_t panels = divide_up(matrix.outputs, matrix.is_gated ? kLanes : kPanelWidth);
+  const int64_t panels = Panels<Int8Slice>(matrix).count;  // the same in any format
   return block + panels * std::min(rows + 32, kLeastTiles * 32) * sizeof(Line<float>);
 }
 

@@ -127,7 +127,8 @@ class Program:
                 assert op.width % op.head_size == 0
                 step.source, step.size = views[op.angles], op.head_size
             case ops.Attention():
-                stored, (step.kv_heads, step.size, _) = self._layers[op.layer], op.shape
+                stored = self._layers[op.layer]
+                step.kv_heads, step.size, _ = op.shape
                 assert (op.shape, op.as_layer.has_window) == (stored.shape, stored.has_window)
                 step.cache_offset = floats_in_block(self._layers[: op.layer], stored.has_window)
                 step.scale, step.softcap = op.params.scale, op.params.softcap or 0
@@ -135,10 +136,8 @@ class Program:
             case ops.Convolution():
                 step.size, step.ring_offset = op.size, self._state_places[op].inputs
             case ops.DeltaRule():
-                step.size, (step.cache_offset, step.ring_offset) = (
-                    op.key_size,
-                    self._state_places[op],
-                )
+                step.size = op.key_size
+                step.cache_offset, step.ring_offset = self._state_places[op]
         return step
 
 
