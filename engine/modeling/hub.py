@@ -4,11 +4,17 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    RepositoryNotFoundError,
+)
 from tqdm.auto import tqdm
 
 from engine.errors import InputError, one_line
@@ -51,6 +57,11 @@ class ModelFiles:
         if not self._is_local:
             patterns = [*_DESCRIPTION, ADAPTER_CONFIG, _NAMED_TEMPLATES]
             self.folder = self._download(patterns, revision, tqdm_class=_NoBar)
+            # Where a commit cannot be listed, the client gives whatever part of it is cached.
+            if self.has("config.json") and not self.has_tokenizer:
+                self.folder = self._download(
+                    patterns, self._served_commit(revision), tqdm_class=_NoBar
+                )
             if not self.has_tokenizer:
                 self._fetch([TEKKEN])
 
@@ -148,8 +159,19 @@ class ModelFiles:
         except HFValidationError:
             raise InputError("it is neither a folder nor a hub name") from None
         except OSError as error:
+            # A mirror may name a commit that it does not hold, and still serve Transformers.
+            cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
+            is_unlisted = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
+            if is_unlisted and (commit := self._served_commit(revision)) != revision:
+                return self._download(patterns, commit, **how)
             raise InputError(_why_not(error, revision)) from None
         return Path(folder)
+
+    def _served_commit(self, revision: str | None) -> str | None:
+        with suppress(OSError):
+            path = hf_hub_download(self.source, "config.json", revision=revision, tqdm_class=_NoBar)
+            return Path(path).parent.name
+        return revision
 
 
 def _why_not(error: OSError, revision: str | None) -> str:

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from engine import LLM, SamplingParams
 from engine.options.engine import EngineOptions
@@ -15,7 +16,7 @@ from engine.runtime.config import EngineConfig
 from tests import tiny
 from tests.adapters import tuned
 
-COMMIT = "1" * 40
+COMMIT, STALE = "1" * 40, "2" * 40
 SEEDED = SamplingParams(seed=1, max_tokens=9)
 
 
@@ -31,6 +32,8 @@ class Hub(BaseHTTPRequestHandler):
         if "private" in path or ("gated" in path and "/resolve/" in path):
             status, body = 401, b"{}"
             headers = {"X-Error-Code": "GatedRepo" if "gated" in path else "RepoNotFound"}
+        elif ("/resolve/" in path and name not in files) or STALE in path:
+            status, body, headers["X-Error-Code"] = 404, b"{}", "EntryNotFound"
         elif "/resolve/" in path:
             body, headers["ETag"] = files[name], tags[name]
         elif "/tree/" in path:
@@ -40,7 +43,8 @@ class Hub(BaseHTTPRequestHandler):
             body = json.dumps(entries).encode()
         else:
             siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": "a/b", "sha": COMMIT, "siblings": siblings}).encode()
+            commit = STALE if "mirrored" in path else COMMIT
+            body = json.dumps({"id": "a/b", "sha": commit, "siblings": siblings}).encode()
         self.send_response(status)
         for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, str(value))
@@ -62,8 +66,9 @@ def hub(folder, tmp_path, monkeypatch):
             "endpoint": f"http://127.0.0.1:{server.server_port}",
             "cache_dir": tmp_path / "cache",
         }
-        ours = partial(snapshot_download, token=False, **where)
-        monkeypatch.setattr("engine.modeling.hub.snapshot_download", ours)
+        for download in (hf_hub_download, snapshot_download):
+            ours = partial(download, token=False, **where)
+            monkeypatch.setattr(f"engine.modeling.hub.{download.__name__}", ours)
         yield server
         server.shutdown()
 
@@ -80,6 +85,14 @@ def test_a_single_file_wins_over_a_stale_index(folder, plain):
     index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert tiny.load("a/b").generate("Hi", SEEDED) == plain.generate("Hi", SEEDED)
+
+
+def test_a_mirror_that_names_a_commit_which_it_lacks_still_serves_the_model(plain, tmp_path):
+    assert tiny.load("a/mirrored").generate("Hi", SEEDED) == plain.generate("Hi", SEEDED)
+    # Another program leaves one file of that commit.
+    (part := tmp_path / "cache/models--a--mirrored/snapshots" / STALE).mkdir()
+    shutil.copy(tmp_path / "model/config.json", part)
+    assert tiny.load("a/mirrored").generate("Hi", SEEDED) == plain.generate("Hi", SEEDED)
 
 
 def test_shards_load(folder, plain):
