@@ -1,16 +1,33 @@
 """Tokenrace: a small LLM engine built around its sampler."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from engine.errors import require_extra
 from engine.options.sampling import SamplingParams
+from engine.outputs import Output as CompletionOutput
+from engine.outputs import Result as RequestOutput
 
 if TYPE_CHECKING:
     from engine.batch.ray.map_batches import RayWorker as RayWorker
     from engine.llm import LLM
 
 # RayWorker needs an extra, which `import *` must not.
-__all__ = ["LLM", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
 
 
 def __getattr__(name: str) -> Any:

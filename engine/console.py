@@ -5,7 +5,8 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from engine.errors import InputError
@@ -54,6 +55,20 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" + "s" * (count != 1)
+
+
+@contextmanager
+def progress_bar(total: int, is_shown: bool | None) -> Iterator[Callable[[], object]]:
+    """Gives what advances it. If unset, it shows on a terminal and in a notebook."""
+    if is_shown is None:
+        is_shown = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    if not is_shown:  # even a hidden bar starts a thread
+        yield lambda: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, unit="prompt", smoothing=0) as bar:
+        yield bar.update
 
 
 def quiet_transformers() -> None:

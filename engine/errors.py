@@ -8,9 +8,9 @@ class InputError(ValueError):
     """Bad input. The message names the option, file or line, and is meant for the user as it is."""
 
 
-def warn(message: str) -> None:
+def warn(message: str, callers_up: int = 0) -> None:
     """For a slower path, a fault that was mended, or input that may not mean what it says."""
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    warnings.warn(message, RuntimeWarning, stacklevel=2 + callers_up)
 
 
 def one_line(error: BaseException) -> str:

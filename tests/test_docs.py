@@ -6,6 +6,7 @@ import re
 import subprocess
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,11 +22,16 @@ PAGES = [
     "CHANGELOG.md",
     *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md"))),
 ]
+GUIDES = [f"docs/guides/{path.name}" for path in sorted(ROOT.glob("docs/guides/*.md"))]
 
 # The command is served by this process, which has torch loaded. Scripts that install, test or time
 # have tests of their own, so here they need only exist.
 PRELUDE = """set -e
-tokenrace() { printf '%s\\0' $# "$@" >&$CALLS; read -r status; return $status; }
+exec {STATUSES}<&0 </dev/null
+tokenrace() {
+  cat >.piped
+  printf '%s\\0' $# "$@" >&$CALLS; read -r -u $STATUSES status; return $status
+}
 scripts/generate() { tokenrace "$@"; }
 .venv/bin/python() {
   if [ "$1 $2" = "-m engine.generate" ]; then tokenrace "${@:3}"; else test -f "$ROOT/$1"; fi
@@ -41,13 +47,18 @@ def examples(page, language="python"):
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    """With the files that the examples name. Folders with tiny models stand in for real ones."""
+def stand_ins(tmp_path, monkeypatch):
+    """An empty folder, but that folders with tiny models stand in for real ones."""
     monkeypatch.chdir(tmp_path)
     network = tiny.model(max_position_embeddings=512)
     smol = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M")]
     for name in (*smol, tiny.GPT2, tiny.DISTILGPT2):
         tiny.save(network, name, tiny.byte_tokenizer())
+
+
+@pytest.fixture
+def folder(stand_ins):
+    """With the files that the examples name."""
     for name in ("models", "configs"):
         Path(name).symlink_to(ROOT / name)
     rows = [json.dumps({"prompt": "Why?" * count, "category": "ab"[count % 2]}) for count in (1, 2)]
@@ -76,7 +87,9 @@ def serve(script):
             arguments = [next(words) for _ in range(int(count))]
             # tests/batch/test_ray.py starts Ray, and the harness's own tasks need downloads.
             arguments += ["--dry-run"] * ("--ray" in arguments)
-            status = harness_call(arguments[2:]) if "lm-eval" in arguments else cli.main(arguments)
+            with open(".piped") as piped, mock.patch("sys.stdin", piped):
+                is_harness = "lm-eval" in arguments
+                status = harness_call(arguments[2:]) if is_harness else cli.main(arguments)
             shell.stdin.write(b"%d\n" % status)
             shell.stdin.flush()
     return shell.returncode
@@ -105,7 +118,19 @@ def test_a_command_that_is_out_of_date_would_be_noticed(folder, capfd):
     assert serve("scripts/soak\n.venv/bin/python scripts/gone.py") == 1
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.filterwarnings("ignore:these keywords of vLLM")
+@pytest.mark.parametrize("page", GUIDES)
+def test_a_guide_runs_from_its_first_step_to_its_last(stand_ins, capfd, page):
+    steps = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert len(steps) >= 2
+    for language, code in steps:
+        if language == "python":
+            run(code)
+        else:
+            assert serve(code) == 0, code + capfd.readouterr().err[-2000:]
+
+
+@pytest.mark.parametrize("page", PAGES + GUIDES)
 def test_each_link_leads_to_a_file_and_a_heading(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
         text = ((ROOT / page).parent / name if name else ROOT / page).read_text().lower()

@@ -9,7 +9,8 @@ from engine.batch.row import InputRow
 from engine.outputs import Result
 from engine.runtime.config import EngineConfig
 from engine.runtime.engine import Engine
-from engine.runtime.request import Request, RequestBuilder
+from engine.runtime.request import Request
+from engine.runtime.request_builder import RequestBuilder
 
 # Rows in flight, in units of max_batch_size. With fewer, one long row would drain the batch.
 WINDOW_BATCHES = 16

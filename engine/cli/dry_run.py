@@ -6,7 +6,7 @@ from dataclasses import replace
 from engine.batch.row import InputRow
 from engine.batch.worker import request_for
 from engine.console import counted
-from engine.runtime.request import RequestBuilder
+from engine.runtime.request_builder import RequestBuilder
 
 
 def report(rows: Iterable[InputRow], builder: RequestBuilder) -> Iterator[str]:

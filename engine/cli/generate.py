@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from engine.batch.input.source import read_prompt
 from engine.batch.output.state import companions
 from engine.console import SOME_FAILED, quiet_transformers, status_of
 from engine.errors import InputError
 from engine.options.call import Call
 from engine.options.flags import CommandLine, as_flag
-from engine.system.streams import check_output, is_stream
+from engine.system.streams import check_output, is_piped, is_stream
 
 _ABOUT: dict[str, Any] = {
-    "usage": "%(prog)s [--config FILE] (--prompt TEXT | --input FILE) [options]",
+    "usage": "%(prog)s [--config FILE] [--prompt TEXT | --input FILE | --chat] [options]",
     "description": "Generate text with a Hugging Face model. "
+    "With no --prompt or --input, a pipe is the prompt, and --chat on a terminal is a chat. "
     "To measure one, see `tokenrace evaluate --help`.",
     "epilog": "Exit status: 0; 2 for a bad call, config or file, a full disk or a held lock; "
     "3 if it finished and some rows failed.",
@@ -31,17 +33,36 @@ def _run(arguments: Sequence[str], prog: str) -> int:
     call = Call.pick(line.values(line.configs))
     _check_call(call, line.files)
 
-    from engine.cli import job, prompt
+    text = _prompt_text(call) if call.command.input is None else None
+
+    from engine.cli import chat, job, prompt
 
     quiet_transformers()
-    has_failures = prompt.run(call) if call.command.input is None else job.run(call)
+    if text is not None:
+        has_failures = prompt.run(call, text)
+    else:
+        has_failures = chat.run(call) if call.command.input is None else job.run(call)
     return SOME_FAILED if has_failures else 0
+
+
+def _prompt_text(call: Call) -> str | None:
+    """None for a chat on a terminal."""
+    given, encoding = call.command.prompt, call.input.encoding
+    if given is not None:
+        return read_prompt(encoding) if given == "-" else given
+    if os.isatty(0) and call.command.wants_chat:
+        return None
+    if not (text := read_prompt(encoding) if is_piped() else ""):
+        raise InputError(
+            "give either --prompt or --input, pipe a prompt in, or --chat on a terminal"
+        )
+    return text
 
 
 def _check_call(call: Call, configs: list[str]) -> None:
     command, job = call.command, call.job
     call.engine.require_model()
-    if (command.prompt is None) == (command.input is None):
+    if command.prompt is not None and command.input is not None:
         raise InputError("give either --prompt or --input")
     if command.input is None:
         if command.output != "-":
@@ -62,3 +83,7 @@ def _check_call(call: Call, configs: list[str]) -> None:
     if command.output != "-":
         output = Path(command.output)
         check_output("--output", output, [source, *configs], companions(output.resolve()))
+    if job.table:
+        from engine.batch.table.export import check_table
+
+        check_table(Path(job.table), [source, *configs], command.output)

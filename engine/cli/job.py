@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import TYPE_CHECKING
 
 from engine.batch.input.rows import RowReader
@@ -15,6 +16,7 @@ from engine.batch.output.resume import Settings, resumed
 from engine.batch.output.state import VERSION, JobState
 from engine.batch.ray.session import ray_session
 from engine.batch.row import InputRow
+from engine.batch.table.export import write_table
 from engine.batch.worker import Worker
 from engine.cli import dry_run
 from engine.cli.progress import with_bar
@@ -36,7 +38,8 @@ def run(call: Call) -> bool:
         if rows.settings:
             say(f"read as settings: {', '.join(rows.settings)} (--no-row-settings turns that off)")
         if rows.unread_settings:
-            say(f"kept as data: {', '.join(rows.unread_settings)} (--row-settings applies them)")
+            why = "as when this job began" if data_columns else "--row-settings applies them"
+            say(f"kept as data: {', '.join(rows.unread_settings)} ({why})")
         job = Job(call, rows)
         return job.dry_run() if call.job.dry_run else job.run()
 
@@ -68,6 +71,8 @@ class Job:
             results = self._open_results(stack)
             try:
                 figures = self._run_rest(results, stack)
+                if self._call.job.table:
+                    write_table(self._call, self._rows, results.lines)
             except InputError:
                 raise  # running again would not mend it
             except BaseException:
@@ -115,9 +120,10 @@ class Job:
         output = self._call.command.output
         if is_stream(output):
             out = stack.enter_context(open_stream(output))
-            return Stream(out, self._own_rows, self._config.context)
+            copy = stack.enter_context(TemporaryFile()) if self._call.job.table else None  # noqa: SIM115
+            return Stream(out, self._own_rows, self._config.context, copy)
         if Path(output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
-            warn(f"{output} gets plain JSON Lines, whatever its name says")
+            warn(f"{output} gets plain JSON Lines, whatever its name says; --table writes a table")
         call, settings = self._call, self._settings.stored()
         model, digest = str(call.engine.model), self._rows.sha256()
         state = JobState(False, model, self._revision, digest, call.input.limit, settings)

@@ -11,7 +11,7 @@ def summary(
     stats: Stats, call: Call, config: EngineConfig, start: float, seed: int, is_plain: bool
 ) -> str:
     """`is_plain` says that some prompts were text, and went to the model as they were."""
-    rate = stats.generated_tokens / (time.perf_counter() - start)
+    rate = stats.generated_tokens / max(time.perf_counter() - start, 1e-9)
     parts = [f"{stats.generated_tokens} tokens, {rate:.1f} tokens/s"]
     if is_plain and call.command.chat is None and config.encoder.has_chat_template:
         parts.append("the model has a chat template, which only --chat applies")

@@ -40,7 +40,14 @@ def run(calls: list[Call], options: CompareOptions) -> int:
     engines = [Engine(config) for config in configs]
 
     turn = TURN_BATCHES * max(config.step_size.sequences for config in configs)
-    pairs = list(tqdm(_generate(engines, groups, turn), "generating", len(both_rows), disable=None))
+    pairs = list(
+        tqdm(
+            _generate(engines, groups, turn, options.answer_column),
+            "generating",
+            len(both_rows),
+            disable=None,
+        )
+    )
     _score(engines, [pair for pair in pairs if not pair.error])
     if all(pair.error for pair in pairs):
         raise InputError(f"every row failed; the first: {pairs[0].error}")
@@ -73,9 +80,10 @@ def _grouped(both_rows: list[RowTwice], options: CompareOptions) -> dict[str, li
     if not both_rows:
         raise InputError(f"{options.input}: there are no rows to compare")
     columns = dict.fromkeys(name for row, _ in both_rows for name in row.extra)
-    if options.by is not None and options.by not in columns:
-        shown = ", ".join(map(repr, columns)) or "none"
-        raise InputError(f"--by {options.by} is not among the rows' other columns: {shown:.300}")
+    for flag, name in {"--by": options.by, "--answer-column": options.answer_column}.items():
+        if name is not None and name not in columns:
+            shown = ", ".join(map(repr, columns)) or "none"
+            raise InputError(f"{flag} {name} is not among the rows' other columns: {shown:.300}")
     groups = defaultdict(list)
     for both in both_rows:
         value = both[0].extra.get(options.by) if options.by else None
@@ -90,7 +98,7 @@ def _config(call: Call) -> EngineConfig:
 
 
 def _generate(
-    engines: list[Engine], groups: dict[str, list[RowTwice]], turn: int
+    engines: list[Engine], groups: dict[str, list[RowTwice]], turn: int, answer_column: str | None
 ) -> Iterator[RunPair]:
     for engine in engines:
         list(engine.results([engine.requests.build([0], WARM_UP)]))
@@ -101,7 +109,9 @@ def _generate(
             runs = {side: _timed(engines[side], rows[side]) for side in order}
             order.reverse()
             for row, a, b in zip(rows[0], runs[0], runs[1], strict=True):
-                yield RunPair(row.id, group, (a, b))
+                yield RunPair(
+                    row.id, group, (a, b), row.extra.get(answer_column) if answer_column else None
+                )
 
 
 def _timed(engine: Engine, rows: Iterable[InputRow]) -> list[Run]:

@@ -13,6 +13,8 @@ from engine.options.evaluate import CompareOptions
 from engine.runtime.engine import Engine
 from engine.text.detokenizer import Vocabulary
 
+AROUND = 10  # tokens that are shown on either side of a difference
+
 
 @dataclass(frozen=True)
 class Figures:
@@ -26,6 +28,9 @@ class Figures:
     speedup: float | None
     acceptance: list[float | None]  # None where nothing was drafted
     cut: list[int]  # texts that did not reach their own end
+    graded: int  # texts whose row has a right answer
+    accuracy: list[float] | None
+    right_alone: list[int]  # texts that this set-up got right, and the other wrong
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Difference:
     position: int  # in the output, from 0
     token_ids: list[int | None]  # None where a text had ended
     tokens: list[str | None]
+    before: str  # the text that both have, as far as it is shown
+    after: list[str]  # and each one's from there
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,7 @@ def _figures(pairs: list[RunPair]) -> Figures:
     firsts = [parting for parting in partings if parting is not None]
     sides = [[pair.runs[side] for pair in pairs] for side in (0, 1)]
     tokens, rates, acceptance = map(list, zip(*map(_speed, sides), strict=True))
+    grades = [both for pair in pairs for both in pair.grades()]
     return Figures(
         len(partings),
         len(partings) - len(firsts),
@@ -115,6 +123,9 @@ def _figures(pairs: list[RunPair]) -> Figures:
         rates[1] / rates[0] if all(rates) else None,
         acceptance,
         [sum(each.is_cut for run in runs for each in run.result.outputs) for runs in sides],
+        len(grades),
+        [*map(statistics.fmean, zip(*grades, strict=True))] or None,
+        [grades.count([True, False]), grades.count([False, True])],
     )
 
 
@@ -134,7 +145,15 @@ def _differences(pairs: list[RunPair], vocabulary: Vocabulary) -> Iterator[Diffe
     for pair in pairs:
         for sample, at in enumerate(pair.partings()):
             if at is not None:
-                texts = (run.result.outputs[sample].token_ids for run in pair.runs)
+                texts = [run.result.outputs[sample].token_ids for run in pair.runs]
                 ids = [text[at] if at < len(text) else None for text in texts]
                 spelled = [None if each is None else vocabulary.spell(each) for each in ids]
-                yield Difference(pair.id, sample, at, ids, spelled)
+                before = vocabulary.decode(texts[0][max(0, at - AROUND) : at])
+                after = [_after(text, at, before, vocabulary) for text in texts]
+                yield Difference(pair.id, sample, at, ids, spelled, before, after)
+
+
+def _after(token_ids: list[int], at: int, before: str, vocabulary: Vocabulary) -> str:
+    """Decoded with what precedes it, or its first space might be lost."""
+    both = vocabulary.decode(token_ids[max(0, at - AROUND) : at + AROUND])
+    return both.removeprefix(before.rstrip("\ufffd"))

@@ -1,5 +1,6 @@
 """One row, as each of two set-ups ran it."""
 
+import json
 from dataclasses import dataclass, field
 
 from engine.batch.row import RowId
@@ -33,6 +34,7 @@ class RunPair:
     id: RowId
     group: str
     runs: tuple[Run, Run]
+    answer: object = None  # the right one, if the row has it
 
     @property
     def error(self) -> str | None:
@@ -43,6 +45,13 @@ class RunPair:
             f"in {side}: {each}" for side, each in zip(SIDES, (a, b), strict=True) if each
         )
 
+    def grades(self) -> list[list[bool]]:
+        """For each sample, whether A's text and B's are the right answer, if the row has one."""
+        if self.answer is None or not str(self.answer).strip():
+            return []
+        outputs = zip(*(run.result.outputs for run in self.runs), strict=True)
+        return [[_meaning(each.text) == _meaning(self.answer) for each in both] for both in outputs]
+
     def partings(self) -> list[int | None]:
         """For each sample, how many tokens its two texts share; None if they are identical."""
         found: list[int | None] = []
@@ -51,3 +60,12 @@ class RunPair:
             shared = next((at for at, (x, y) in enumerate(pairs) if x != y), len(pairs))
             found.append(None if (a.token_ids, a.text) == (b.token_ids, b.text) else shared)
         return found
+
+
+def _meaning(answer: object) -> object:
+    """The same whatever the case, the outer spaces, or the layout of JSON."""
+    text = (answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)).strip()
+    try:
+        return json.loads(text.casefold(), parse_constant=str)
+    except (ValueError, RecursionError):
+        return text.casefold()

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from engine.console import counted, printable
 from engine.evaluate.paired import CONFIDENCE, Change
-from engine.evaluate.report import Difference, Figures, Report
+from engine.evaluate.report import AROUND, Difference, Figures, Report
+from engine.evaluate.runs import SIDES
 
 LISTED = 5  # differences, and failures; --json has all
 
@@ -22,6 +23,11 @@ def lines(report: Report) -> Iterator[str]:
     yield from _aligned([head, *([name, *_cells(each)] for name, each in named_figures(report))])
     if any(cut := report.overall.cut):
         yield f"Texts that were cut before their end: {cut[0]} in A, {cut[1]} in B."
+
+    if report.overall.graded:
+        head = ["accuracy", "texts", "A", "B", "right in A alone", "in B alone"]
+        yield ""
+        yield from _aligned([head, *([name, *_grades(x)] for name, x in named_figures(report))])
 
     head = ["perplexity of", "A", "B", "change", f"{CONFIDENCE:.0%} interval"]
     yield ""
@@ -61,6 +67,11 @@ def _cells(figures: Figures) -> list[str]:
     ]
 
 
+def _grades(figures: Figures) -> list[str]:
+    shares = [f"{share:.1%}" for share in figures.accuracy or ()] or ["-", "-"]
+    return [str(figures.graded), *shares, *map(str, figures.right_alone)]
+
+
 def _change(change: Change) -> list[str]:
     interval = " to ".join(f"{end:+.2%}" for end in change.interval or ()) or "-"
     return [*(f"{each:.3f}" for each in change.perplexity), f"{change.change:+.2%}", interval]
@@ -72,7 +83,11 @@ def _difference(found: Difference) -> str:
         for token, text in zip(found.token_ids, found.tokens, strict=True)
     )
     sample = f", sample {found.sample}" if found.sample else ""
-    return f"id {label(found.id)}{sample}, token {found.position}: A has {a}, B has {b}"
+    lines = [f"id {label(found.id)}{sample}, token {found.position}: A has {a}, B has {b}"]
+    lead = "..." * (found.position > AROUND) + found.before.rstrip("\ufffd")
+    if lead or any(found.after):
+        lines += [f"{side}: {lead + text!r}" for side, text in zip(SIDES, found.after, strict=True)]
+    return "\n    ".join(lines)
 
 
 def _first(noun: str, entries: list[str]) -> Iterator[str]:

@@ -36,6 +36,9 @@ class KVCache(Protocol):
         With a query alone, it reads what an earlier call has stored.
         """
 
+    def copy_block(self, source: int, target: int) -> None:
+        """In every layer, so only where all keep every token."""
+
 
 class TorchKVCache:
     """Each layer's keys and values as [slots, heads, size]. It attends a sequence at a time."""
@@ -73,6 +76,11 @@ class TorchKVCache:
             for rows, slots, hidden in _tiles(batch, params.window)
         ]
         return torch.cat(results)
+
+    def copy_block(self, source: int, target: int) -> None:
+        for slots in (*self.keys, *self.values):
+            blocks = slots.view(-1, BLOCK_SIZE, *slots.shape[1:])
+            blocks[target] = blocks[source]
 
 
 def _tiles(batch: ForwardBatch, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:

@@ -38,6 +38,10 @@ class ModelRunner:
         self.kv_cache.state.snapshot(chunks)
         return logits[:, : self.vocab_size]
 
+    @torch.inference_mode()
+    def copy_block(self, source: int, target: int) -> None:
+        self.kv_cache.copy_block(source, target)
+
     def sample(
         self, logits: Tensor, rows: SamplingBatch, bitmask: Tensor | None, readback: Readback
     ) -> SampledTokens:

@@ -13,7 +13,7 @@ class CommandOptions(ChatOptions):
     prompt: str | None = option(
         None,
         text(may_be_empty=True),
-        "continue this text, streaming to standard output; - is standard input",
+        "continue this text, streaming to standard output; - is standard input, as is a pipe",
     )
     input: str | None = option(None, text("FILE"), "a file of rows to run; - is standard input")
     output: str = option("-", text("FILE"), "where the results of --input go; - is standard output")

@@ -59,6 +59,9 @@ class EngineOptions(Options):
         choice("auto", "cpu", "cuda", "reference"),
         "the sampler's backend; a named one runs or fails",
     )
+    threads: int | None = option(
+        None, integer(1, 65536), "CPU threads; if unset, as many as torch is set to"
+    )
     max_batch_size: int | None = option(
         None, integer(1), "most sequences in one step; if unset, 64 on a CPU and more on a GPU"
     )

@@ -28,6 +28,9 @@ class CompareOptions(ChatOptions):
     chat: bool | None = borrowed(CommandOptions, "chat")
     system: str | None = borrowed(CommandOptions, "system")
     by: str | None = option(None, text("NAME"), "also report each value of this column apart")
+    answer_column: str | None = option(
+        None, text("NAME"), "report each set-up's accuracy against this column of right answers"
+    )
     json: bool = borrowed(PerplexityOptions, "json")
     chart: str | None = option(None, text("FILE"), "draw the report into this .svg, .png or .pdf")
     min_identical: float | None = option(

@@ -42,7 +42,7 @@ class InputOptions(Options):
         None,
         boolean(),
         "read a column that is named like a sampling or chat option as that setting; "
-        "if unset, only with neither --template nor --prompt-column",
+        "if unset, only with neither --template nor --prompt-column, and never labels",
     )
     delimiter: str | None = option(
         None, _DELIMITER, "what separates a table's cells; if unset, the header shows it"

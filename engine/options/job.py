@@ -17,6 +17,11 @@ _SHARD = Kind(str, "I/N", "I/N with I from 0 to N - 1, such as 0/4", _shard)
 class JobOptions(Options):
     """How the rows of an input are run."""
 
+    table: str | None = option(
+        None,
+        text("FILE"),
+        "when the job is done, write its rows and outputs to this .csv or .parquet",
+    )
     dry_run: bool = option(
         False, boolean(), "count rows and tokens, list bad rows and show a prompt; load no weights"
     )

@@ -8,6 +8,7 @@ import inspect
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from engine.errors import InputError, one_line
@@ -38,6 +39,21 @@ def _json(expected: str, has_shape: Callable[[Any], bool], encode: Callable[[Any
 
 def json_object() -> Kind:
     return _json("a JSON object, as a mapping or as text", lambda x: type(x) is dict, _as_json)
+
+
+def schema() -> Kind:
+    """A Pydantic class stands for its own."""
+    plain = json_object()
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, type) and hasattr(value, "model_json_schema"):
+            try:
+                value = value.model_json_schema()
+            except Exception as error:
+                raise InputError(f"is a class with no schema: {one_line(error)}") from None
+        return plain.convert(value)
+
+    return replace(plain, convert=convert)
 
 
 def tool_list() -> Kind:

@@ -4,8 +4,9 @@ import json
 import math
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from numbers import Integral, Real
 from os import PathLike, fspath
@@ -118,6 +119,20 @@ def list_of(item: Kind, may_be_empty: bool = True, most: int | None = None) -> K
         return tuple(items)
 
     return Kind(tuple, item.metavar, "a list", convert, item.read, item=item)
+
+
+def label_list() -> Kind:
+    texts = list_of(text(longest=4096), most=1000)
+
+    def convert(value: Any) -> tuple[str, ...]:
+        labels: tuple[str, ...] = texts.convert(value)
+        if len(labels) < 2:
+            raise InputError(f"must have two entries or more, not {reprlib.repr([*labels])}")
+        if len({*labels}) < len(labels):
+            raise InputError(f"has {Counter(labels).most_common(1)[0][0]!r:.80} more than once")
+        return labels
+
+    return replace(texts, convert=convert)
 
 
 def id_map(key: Kind, item: Kind) -> Kind:

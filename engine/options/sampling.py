@@ -4,10 +4,11 @@ from typing import Any, Self
 
 from engine.errors import InputError
 from engine.options.declare import Options, UnsetFloat, UnsetInt, option
-from engine.options.json_kinds import json_object
-from engine.options.kinds import boolean, id_map, integer, list_of, number, text
+from engine.options.json_kinds import schema
+from engine.options.kinds import boolean, id_map, integer, label_list, list_of, number, text
+from engine.options.vllm import as_in_vllm
 
-CONSTRAINTS = ("json_schema", "regex", "choices")  # a request has one at most
+CONSTRAINTS = ("json_schema", "regex", "choices", "labels")  # a request has one at most
 DRAW_OPTIONS = ("temperature", "top_k", "top_p", "min_p")  # tuned together, so set as a whole
 MODEL_DEFAULTS = (*DRAW_OPTIONS, "repetition_penalty")  # what a generation config may give
 TRANSFORMERS_TOP_K = 50  # what Transformers takes if neither the call nor the model sets one
@@ -15,6 +16,7 @@ _TOKEN_ID = integer(0)
 _SHIFT = number(-1e6, 1e6)
 
 
+@as_in_vllm
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams(Options):
     """How one request draws its tokens and when it stops. A bad setting raises ValueError."""
@@ -53,6 +55,9 @@ class SamplingParams(Options):
         None, list_of(_TOKEN_ID, may_be_empty=False), "draw only these tokens"
     )
     banned_token_ids: Sequence[int] = option((), list_of(_TOKEN_ID), "never draw these tokens")
+    bad_words: Sequence[str] = option(
+        (), list_of(text(longest=4096), most=10_000), "never draw the tokens of one of these"
+    )
     seed: int | None = option(
         None,
         integer(0, 2**64 - 1),
@@ -71,6 +76,7 @@ class SamplingParams(Options):
         (), list_of(text(longest=4096), most=1024), "end the text just before one of these"
     )
     stop_token_ids: Sequence[int] = option((), list_of(_TOKEN_ID), "end on one of these tokens")
+    include_stop_str_in_output: bool = option(False, boolean(), "keep the stop string in the text")
     stop_loops: bool | None = option(
         None, boolean(), "end a text that repeats one pattern; if unset, where it has no max_tokens"
     )
@@ -80,8 +86,15 @@ class SamplingParams(Options):
         None, integer(0), "report each chosen token's logprob, and this many of the best"
     )
     prompt_logprobs: int | None = option(None, integer(0), "the same for the prompt's tokens")
-    json_schema: Mapping[str, Any] | str | None = option(
-        None, json_object(), "write JSON that fits this schema"
+    prompt_logprobs_start: int = option(
+        0, integer(-(2**31), 2**31), "the first of those to score; below 0, counted from the end"
+    )
+    separate_reasoning: bool = option(True, boolean(), "keep a model's thought apart from its text")
+    thinking_budget: int | None = option(
+        None, integer(0), "close the model's thought after this many tokens"
+    )
+    json_schema: Mapping[str, Any] | str | type | None = option(  # noqa: RUF009
+        None, schema(), "write JSON that fits this schema"
     )
     regex: str | None = option(
         None, text("REGEX", longest=65_536), "write text that matches this as a whole"
@@ -89,12 +102,24 @@ class SamplingParams(Options):
     choices: Sequence[str] | None = option(
         None,
         list_of(text(longest=4096), may_be_empty=False, most=10_000),
-        "write exactly one of these",
+        "write exactly one of these, token by token",
+    )
+    labels: Sequence[str] | None = option(
+        None,
+        label_list(),
+        "score each of these whole; write the likeliest, and report their shares",
     )
 
     def _check_together(self) -> None:
         if len(names := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
             raise InputError(f"{' and '.join(names)} are set; a request takes one of them at most")
+        if self.labels and self.prompt_logprobs is not None:
+            raise InputError("labels and prompt_logprobs are set; a request takes one of them")
+        if self.thinking_budget is not None and not self.separate_reasoning:
+            raise InputError("thinking_budget needs separate_reasoning")
+
+    def clone(self) -> Self:
+        return self.changed({})
 
     def overridden(self, changes: Mapping[str, Any]) -> Self:
         """With a row's settings over these."""

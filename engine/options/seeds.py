@@ -41,5 +41,10 @@ def row_seed(job_seed: int, row_id: object) -> int:
     return _hash([job_seed, str(row_id)]) % _JSON_SAFE
 
 
+def request_seeds(seed: int | None) -> Iterator[int]:
+    """For requests with none of their own, in the order in which they are made."""
+    return (random_seed() if seed is None else row_seed(seed, n) for n in itertools.count())
+
+
 def random_seed() -> int:
     return secrets.randbelow(_JSON_SAFE)

@@ -2,6 +2,7 @@
 
 import sys
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -98,7 +99,9 @@ class CachePlan:
         rings = min(self.sequences * self._ring, max(self._ring, blocks_for(self.tokens)))
         return CacheSize(self._blocks, rings, slots, self.lookahead)
 
-    def block_manager(self, spare_tokens: int | None) -> BlockManager:
+    def block_manager(
+        self, spare_tokens: int | None, copy_block: Callable[[int, int], None]
+    ) -> BlockManager:
         """`spare_tokens` of finished texts may take more memory, or with None all of it."""
         spare = blocks_for(spare_tokens or self.tokens)
         bounded: list[BoundedCache] = []
@@ -111,7 +114,9 @@ class CachePlan:
             bounded.append(StateSlots(self.sequences, self._snapshots, *have_state))
         if not self._grows:  # only the prefix cache's entries take memory, so limit those
             spare = min(spare, self._window_blocks + blocks_for(self.target.context))
-        return BlockManager(BlockPool(self._blocks, spare), bounded, self.shares_prefixes)
+        return BlockManager(
+            BlockPool(self._blocks, spare), bounded, self.shares_prefixes, copy_block
+        )
 
     def _bytes(self, blocks: int) -> int:
         models = (self.target, self.target_size), (self.draft, self.draft_size)
@@ -150,7 +155,8 @@ class CachePlan:
 
     @property
     def _snapshots(self) -> int:
-        if not (self.shares_prefixes and self.target.spec.has_state):
+        """Labels share their prompt even with no prefix cache."""
+        if not self.target.spec.has_state:
             return 0
         kept = self.kept_bytes // self.target.spec.state.slot_bytes(self.lookahead)
         return 2 + self.sequences // 8 + min(kept, self._blocks)

@@ -13,14 +13,17 @@ from engine.modeling.forward_batch import STEP_SIZES, StepSize
 from engine.options.call import Call
 from engine.options.engine import EngineOptions
 from engine.runtime.cache_plan import NO_MODEL, CachedModel, CachePlan
-from engine.runtime.request import RequestBuilder
+from engine.runtime.request_builder import RequestBuilder
 from engine.sampling.sampler import choose_sampler
 from engine.scheduling.limits import Capacity
 from engine.spec_decode.draft_length import LENGTHS
 from engine.structured.grammars import Grammars
 from engine.system.memory import device_memory, host_memory
 from engine.text.detokenizer import Vocabulary
+from engine.text.messages import Conversation
 from engine.text.prompts import PromptEncoder
+from engine.text.replies import Replies
+from engine.text.tool_calls import ToolCallParser
 
 SPARE_TOKENS = 1024  # of finished texts, for which the prefix cache may take more memory
 LOSSY_DRAFT_TOKENS = 4  # in place of auto, under which the text would depend on the clock
@@ -75,9 +78,11 @@ class EngineConfig:
 
     def check_call(self, call: Call) -> None:
         """Refuses what would fail every request of a command."""
-        if call.command.wants_chat:
-            self.encoder.chat.template(call.command.chat_options)
-        self.request_builder().prepare(call.sampling)
+        command, prompt = call.command, object()
+        if command.wants_chat:
+            self.encoder.chat.template(command.chat_options)
+            prompt = Conversation([{"role": "user", "content": ""}], None, command.chat_options)
+        self.request_builder().prepare(prompt, call.sampling)
 
     def request_builder(self, result_copies: int = 1) -> RequestBuilder:
         """`result_copies` is how many times its size a result takes on its way out."""
@@ -86,9 +91,16 @@ class EngineConfig:
             spare -= self._weight_bytes + cache.bytes
         for_results = max(int(spare * RESULT_SHARE / result_copies), LEAST_RESULT_BYTES)
         capacity = Capacity(self.context, cache.longest_text, for_results, target.vocab_size)
-        vocabulary, ends = Vocabulary(target.tokenizer), target.end_token_ids
+        vocabulary = Vocabulary(target.tokenizer)
         return RequestBuilder(
-            self.encoder, vocabulary, self._grammars, capacity, ends, target.sampling_defaults
+            self.encoder,
+            vocabulary,
+            Replies(target.tokenizer, self.encoder, vocabulary),
+            ToolCallParser(target.tokenizer, vocabulary),
+            self._grammars,
+            capacity,
+            target.end_token_ids,
+            target.sampling_defaults,
         )
 
     @property

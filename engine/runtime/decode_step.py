@@ -15,7 +15,7 @@ from engine.sampling.readback import Readback
 from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.proposal import Proposal, Proposer
-from engine.spec_decode.verify import Verified, rows_to_verify, verify, within_grammars
+from engine.spec_decode.verify import Verified, rows_to_verify, verify, within_masks
 from engine.text.detokenizer import Vocabulary
 
 
@@ -36,7 +36,7 @@ class DecodeStep:
         if proposer:
             self.running.update(sequences, lookahead)
             proposal = proposer.propose(sampling, self.running, readback)
-        proposal, bitmask = within_grammars(sampling, proposal, self.target.vocab_size)
+        proposal, bitmask = within_masks(sampling, proposal, self.target.vocab_size)
 
         chunks = _chunks(batch, proposal)
         logits = self.target.forward(chunks, proposal.unread())

@@ -1,8 +1,7 @@
 """The loaded engine, behind both the LLM class and the command."""
 
 import math
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 
 from engine.modeling.backends.base import Model
@@ -13,17 +12,17 @@ from engine.runtime.cache_plan import CachePlan
 from engine.runtime.config import EngineConfig
 from engine.runtime.decode_step import DecodeStep
 from engine.runtime.request import Request
+from engine.runtime.request_queue import RequestQueue
 from engine.runtime.step_loop import StepLoop
 from engine.sampling.gate import Gate
 from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.block_manager import BlockManager
-from engine.scheduling.sequence import Sequence
 from engine.spec_decode.draft_length import AutoDraftLength
 from engine.spec_decode.draft_model import DraftModel, SelfDraft
 from engine.spec_decode.early_stop import EarlyStop
 from engine.spec_decode.ngram import NgramDraft
 from engine.spec_decode.proposal import Proposer
-from engine.system.threads import end_torch_threads_at_each_fork
+from engine.system.threads import check_threads, end_torch_threads_at_each_fork, torch_threads
 
 
 class Engine:
@@ -32,16 +31,18 @@ class Engine:
         target = config.target
         for checkpoint in config.checkpoints:
             checkpoint.fetch_weights()
-        models = {checkpoint: checkpoint.load() for checkpoint in config.checkpoints}
+        check_threads(threads := config.options.threads)
+        with torch_threads(is_serial=False, threads=threads):
+            models = {checkpoint: checkpoint.load() for checkpoint in config.checkpoints}
 
         self.requests = config.request_builder(result_copies)
         self.stats = stats = Stats(config.sampler, target.backend.name)
         cache = config.cache_plan()
-        block_manager = cache.block_manager(config.spare_tokens)
         gate = Gate(config.sampler, target.vocab_size, stats)
         kv_cache = target.backend.kv_cache(cache.target_size)
         model, table = target.backend.start(models[target], kv_cache, target.vocab_size)
         runner = ModelRunner(model, kv_cache, table, target.vocab_size, config.device, gate)
+        block_manager = cache.block_manager(config.spare_tokens, runner.copy_block)
 
         proposer, auto = _drafting(config, models, runner, cache, block_manager)
         running, vocabulary = RunningBatch(config.device), self.requests.vocabulary
@@ -56,63 +57,47 @@ class Engine:
             auto,
             stats,
             is_serial,
+            threads,
         )
 
     def results(
-        self, requests: Iterable[Request], window: float = math.inf, are_kept: bool = False
+        self,
+        requests: Iterable[Request],
+        window: float = math.inf,
+        are_kept: bool = False,
+        on_finish: Callable[[], object] = lambda: None,
     ) -> Iterator[Result]:
-        """A result for each request, in order. Requests are read as the batch has room for them,
-        and while fewer than `window` of them are unfinished or wait for an earlier one.
+        """A result for each request, in order. RequestQueue explains the rest."""
 
-        Those must fit the memory for results, and so must earlier results if they `are_kept`.
-        """
-        pending: deque[Request] = deque()
-        owners: dict[Sequence, Request] = {}
-        capacity, is_exhausted = self.requests.capacity, False
-        free = capacity.result_bytes
+        def count(request: Request) -> None:
+            self.stats.generated_tokens += request.label_tokens
+            on_finish()
 
-        def sequences() -> Iterator[Sequence | None]:
-            nonlocal is_exhausted, free
-            for request in requests:
-                while pending and request.limit.result_bytes > max(free, 0):
-                    yield None
-                if request.limit.result_bytes > max(free, 0):
-                    request.refuse("the call's earlier results fill the memory; make several calls")
-                free -= request.limit.result_bytes
-                pending.append(request)
-                for sequence in request.sequences:
-                    owners[sequence] = request
-                    yield sequence
-                while len(pending) >= window:
-                    yield None
-            is_exhausted = True
-
-        def finished() -> Iterator[Result]:
-            nonlocal free
-            while pending and not pending[0].unfinished:
-                request = pending.popleft()
-                result = request.result()
-                free += request.limit.result_bytes
-                if are_kept and not result.refused:
-                    generated = sum(len(output.token_ids) for output in result.outputs)
-                    free -= capacity.bytes_of(request.params, len(request.prompt_ids), generated)
-                yield result
-
-        incoming = sequences()
-        while not is_exhausted:  # the loop also ends on a window of refused requests
-            for retired in self.loop.run(incoming):
+        queue = RequestQueue(requests, self.requests.capacity, window, are_kept, count)
+        while not queue.is_done:  # the loop also ends on a window of refused requests
+            for retired in self.loop.run(iter(queue)):
                 for sequence in retired:
-                    owners.pop(sequence).collect(sequence)
-                yield from finished()
-            yield from finished()
+                    queue.collect(sequence)
+                yield from queue.finished()
+            yield from queue.finished()
 
-    def pieces(self, request: Request, between: str = "") -> Generator[str, None, None]:
+    def pieces(
+        self, request: Request, between: str = "", on_thought: Callable[[str], object] | None = None
+    ) -> Generator[str, None, None]:
         """Runs one sample after another, and yields their text as it settles."""
+        if request.params.labels:  # nothing settles before all are scored
+            for output in next(self.results([request])).outputs:
+                if on_thought and output.reasoning:
+                    on_thought(output.reasoning)
+                yield between * bool(output.index) + output.text
         for sequence in request.sequences:
             if sequence.index:
                 yield between
-            sent = 0
+            sent = thought = 0
             for _ in self.loop.run(iter([sequence])):
+                if on_thought and (piece := sequence.settled_thought[thought:]):
+                    thought += len(piece)
+                    on_thought(piece)
                 if piece := sequence.settled_text[sent:]:
                     sent += len(piece)
                     yield piece

@@ -25,6 +25,7 @@ class StepLoop:
     draft_length: AutoDraftLength | None
     stats: Stats
     is_torch_serial: bool  # true where our kernels do the heavy work
+    threads: int | None
 
     def run(self, sequences: Iterator[Sequence | None]) -> Iterator[list[Sequence]]:
         """Yields after each step, with those that it finished. Abandoning it leaves no trace."""
@@ -36,7 +37,7 @@ class StepLoop:
                         each.lookahead = min(each.lookahead, share)
                 if self.draft_length:
                     self.draft_length.trim(batch)
-                with torch_threads(self.is_torch_serial):
+                with torch_threads(self.is_torch_serial, self.threads):
                     outputs = self.decode_step.run(batch)
                 for scheduled, output in zip(batch, outputs, strict=True):
                     self._record(scheduled, output)
@@ -64,8 +65,8 @@ class StepLoop:
                 sequence.finish("length")  # it asked for no tokens, and its prompt is scored
 
         sequence.cached = scheduled.end + verified.accepted  # this rolls back the rejected tokens
-        fills_a_block = scheduled.table.has_unlisted_block(sequence.cached)
-        if fills_a_block and (count or sequence.finish_reason) and not verified.error:
+        may_list = sequence.context_tokens or scheduled.table.has_unlisted_block(sequence.cached)
+        if may_list and (count or sequence.finish_reason) and not verified.error:
             self.block_manager.publish(sequence)
         if verified.drafted:
             for counter in (sequence, self.stats):

@@ -55,6 +55,8 @@ class SamplingBatch:
             distinct = {id(params): params for params in self.params}
             once = {key: PackedRow(params, self.end_token_ids) for key, params in distinct.items()}
             _packed = [once[id(params)] for params in self.params]
+            copies = {key: params.clone() for key, params in distinct.items()}
+            self.params = tuple(copies[id(each)] for each in self.params)  # which nobody changes
         self.largest_id = max([self.largest_id, *[row.largest_id for row in _packed]])
         prompts = self._checked_rows(prompt_ids, "prompt_ids")
         outputs = self._checked_rows(output_ids, "output_ids")

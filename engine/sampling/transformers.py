@@ -30,6 +30,10 @@ def sampler(params: SamplingParams) -> Callable[..., Any]:
         raise InputError(
             f"{params.constraint_name} cannot be enforced through generate; use LLM.generate"
         )
+    if params.bad_words:
+        raise InputError("bad_words needs a tokenizer; give generate bad_words_ids")
+    if params.thinking_budget is not None:
+        raise InputError("thinking_budget cannot be enforced through generate; use LLM.generate")
     if params.stop:
         raise InputError("stop needs text; give generate a StopStringCriteria in stopping_criteria")
     if params.stop_loops:
@@ -39,7 +43,7 @@ def sampler(params: SamplingParams) -> Callable[..., Any]:
     for name in ("logprobs", "prompt_logprobs"):
         if getattr(params, name) is not None:
             raise InputError(f"{name} cannot be reported through generate; use LLM.generate")
-    return partial(_generate, params)
+    return partial(_generate, params.clone())
 
 
 def _generate(

@@ -1,5 +1,7 @@
 """Who holds which blocks of the KV cache. Target and draft use the same block numbers."""
 
+from collections.abc import Callable
+
 from engine.modeling.forward_batch import BLOCK_SIZE, blocks_for
 from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.block_table import BlockTable
@@ -16,7 +18,14 @@ class BlockManager:
     sequence is left.
     """
 
-    def __init__(self, pool: BlockPool, bounded: list[BoundedCache], shares_prefixes: bool) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        bounded: list[BoundedCache],
+        shares_prefixes: bool,
+        copy_block: Callable[[int, int], None],
+    ) -> None:
+        self._copy_block = copy_block
         self.pool, self._bounded, self._shares_prefixes = pool, bounded, shares_prefixes
         self.pools = [pool, *(each for cache in bounded for each in cache.pools)]
         self.tables: dict[Sequence, BlockTable] = {}
@@ -47,9 +56,11 @@ class BlockManager:
         table, end = self.table(sequence), sequence.skippable
         names, found = [*table.names], list[Entry]()
         while (key := self._key(sequence, names, end)) and (entry := self.pool.prefixes.find(key)):
+            if len(key[1]) < BLOCK_SIZE:
+                break
             found.append(entry)
             names.append(entry.name)
-        if self._shares_prefixes:  # where it parts from earlier texts, and where later ones will
+        if self._shares(sequence):  # where it parts from earlier texts, and where later ones will
             table.marks = len(names), end // BLOCK_SIZE
         while found and not all(
             x.can_resume(names, table.reused + len(found)) for x in self._bounded
@@ -62,6 +73,17 @@ class BlockManager:
             for cache in self._bounded:
                 cache.resume(table)
         return self.next_key(sequence, end)
+
+    def copy_partial_block(self, sequence: Sequence) -> None:
+        """Continuations of one context share its last tokens too, each in a copy of their block."""
+        table, key = self.table(sequence), self.next_key(sequence, sequence.context_tokens)
+        entry = self.pool.prefixes.find(key) if key and len(key[1]) < BLOCK_SIZE else None
+        if entry and self.pool.available:
+            self.drafted.discard(block := self.pool.take())  # which may evict that very block
+            table.blocks.append(block)
+            self._copy_block(entry.block, block)
+            table.names.append(entry.name)
+            sequence.cached = sequence.context_tokens
 
     def chunk_end(self, sequence: Sequence, end: int, lookahead: int) -> int:
         """Where its prefill up to `end` must stop in this step."""
@@ -84,7 +106,7 @@ class BlockManager:
 
     def publish(self, sequence: Sequence) -> None:
         """Lists its whole blocks. Call it once a step has shown that they give sound logits."""
-        if not self._shares_prefixes:
+        if not self._shares(sequence):
             return
         table = self.tables[sequence]
         listed = len(table.names)
@@ -103,13 +125,19 @@ class BlockManager:
         for cache in self._bounded:
             cache.release(table)
 
+    def _shares(self, sequence: Sequence) -> bool:
+        return self._shares_prefixes or sequence.share_group is not None
+
     def _key(self, sequence: Sequence, names: list[int], end: int) -> Key | None:
+        """One that scores a continuation lists its context alone, to the last token if it can."""
         start = len(names) * BLOCK_SIZE
-        if not self._shares_prefixes or start + BLOCK_SIZE > end:
+        stop = start + BLOCK_SIZE
+        if sequence.context_tokens and not self._bounded:
+            stop = min(stop, sequence.context_tokens)
+        if not (self._shares(sequence) and start < stop <= end):
             return None
-        return names[-1] if names else NO_TEXT, tuple(
-            sequence.token_ids[start : start + BLOCK_SIZE]
-        )
+        root = NO_TEXT if self._shares_prefixes else sequence.share_group
+        return names[-1] if names else root, tuple(sequence.token_ids[start:stop])
 
     def _withdraw(self, failed: BlockTable) -> None:
         """Nothing that a failed sequence wrote is read again: those who share it start over."""

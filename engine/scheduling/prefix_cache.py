@@ -1,11 +1,12 @@
 """Which block holds the keys and values of which tokens."""
 
 import itertools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 # The name of all the text before a block, and the block's own tokens. Names are never used twice
 # and tokens are compared whole, so an equal key means an equal text.
-Key = tuple[int, tuple[int, ...]]
+Key = tuple[Hashable, tuple[int, ...]]
 NO_TEXT = 0
 
 

@@ -56,6 +56,8 @@ class Scheduler:
             begins = len(table.blocks) == table.reused
             if begins and (blocks.reuse(sequence) in coming or budget <= 0):
                 continue
+            if begins and sequence.context_tokens:
+                blocks.copy_partial_block(sequence)
             start = sequence.cached
             end = known if known - start <= budget else start + max(budget, 1)
             if sequence.params.prompt_logprobs is not None:
@@ -75,7 +77,8 @@ class Scheduler:
                 return batch or self.schedule(draft_tokens)
             if begins:
                 self._stats.reused_tokens += start
-            if table.has_unlisted_block(known) and (key := blocks.next_key(sequence, known)):
+            may_list = sequence.context_tokens or table.has_unlisted_block(known)
+            if may_list and (key := blocks.next_key(sequence, known)):
                 coming.add(key)
             batch.append(ScheduledSequence(sequence, end, lookahead, table, samples))
             budget -= end - start

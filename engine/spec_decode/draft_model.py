@@ -14,7 +14,7 @@ from engine.scheduling.block_manager import BlockManager
 from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.early_stop import EarlyStop
 from engine.spec_decode.proposal import Proposal, Proposer
-from engine.structured.bitmask import as_bitmask, masks_along
+from engine.structured.bitmask import as_bitmask
 
 RING_CHUNK_TOKENS = 256  # the most of one sequence in a pass, where windows go round a ring
 
@@ -79,13 +79,13 @@ class DraftModel(Proposer):
 
         Where reading the drafted tokens would be a wait, only the first is masked.
         """
-        if (count and not self._early_stop) or not any(x.sequence.constraint for x in batch):
+        if (count and not self._early_stop) or not any(x.sequence.masks for x in batch):
             return None
         drafts = proposal.token_ids[:, :count].tolist() if count else [[]] * len(batch)
         masks = []
         for place, (scheduled, draft) in enumerate(zip(batch, drafts, strict=True)):
             if count < proposal.lengths[place]:
-                if mask := masks_along(scheduled.sequence.constraint, draft)[count:]:
+                if mask := scheduled.sequence.masks_along(draft)[count:]:
                     masks += mask
                 else:
                     proposal.lengths[place] = count

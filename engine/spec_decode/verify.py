@@ -12,22 +12,22 @@ from engine.sampling.gate import RowError, SampledTokens
 from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.proposal import Proposal
-from engine.structured.bitmask import as_bitmask, masks_along
+from engine.structured.bitmask import as_bitmask
 
 
-def within_grammars(
+def within_masks(
     batch: list[ScheduledSequence], proposal: Proposal, vocab_size: int
 ) -> tuple[Proposal, Tensor | None]:
-    """The drafts as far as their grammars let them go, and a mask for each row that verifies them.
+    """The drafts as far as they are legal, and a mask for each row that verifies them.
 
-    A grammar lives on the host, so with one, a step waits for a draft model's tokens.
+    The host makes the masks, so with any, a step waits for a draft model's tokens.
     """
-    if not any(scheduled.sequence.constraint for scheduled in batch):
+    if not any(scheduled.sequence.masks for scheduled in batch):
         return proposal, None
     drafts, masks = [], []
     for place, scheduled in enumerate(batch):
         draft = proposal.read(place)
-        own = masks_along(scheduled.sequence.constraint, draft)
+        own = scheduled.sequence.masks_along(draft)
         drafts.append(draft[: len(own) - 1])
         masks += own
     return Proposal.of(drafts, proposal.device), as_bitmask(masks, vocab_size, proposal.device)

@@ -7,13 +7,6 @@ import torch
 from torch import Tensor
 
 from engine.sampling.packing import as_tensor
-from engine.structured.constraint import Constraint
-
-_ANY = -1  # every bit is set
-
-
-def masks_along(constraint: Constraint | None, draft: Sequence[int]) -> list[int]:
-    return constraint.masks(draft) if constraint else [_ANY] * (len(draft) + 1)
 
 
 def as_bitmask(masks: Sequence[int], vocab_size: int, device: torch.device) -> Tensor:

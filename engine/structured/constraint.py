@@ -1,8 +1,12 @@
 """Where one sequence stands in its grammar. A set of tokens is an int with a bit for each id."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
+
+
+def as_bits(token_ids: Iterable[int]) -> int:
+    return sum(1 << token for token in {*token_ids})
 
 
 class Grammar(NamedTuple):

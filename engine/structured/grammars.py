@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.errors import InputError, require_extra
 from engine.options.sampling import SamplingParams
-from engine.structured.constraint import Grammar
+from engine.structured.constraint import Grammar, as_bits
 
 if TYPE_CHECKING:
     from engine.structured.token_table import TokenTable
@@ -22,19 +22,21 @@ class Grammars:
 
     def of(self, params: SamplingParams, stop_ids: Collection[int]) -> Grammar | None:
         """The request's grammar, if it has one. One that cannot be enforced raises InputError."""
-        if (constraint_name := params.constraint_name) is None:
+        if (constraint_name := params.constraint_name) is None or params.labels:
             return None
         tokens = self._tokens_for(constraint_name)
         # A forced token that the request rules out would leave the sampler nothing to draw.
-        rules_out_text = params.allowed_token_ids or any(
-            map(tokens.is_text, (*params.banned_token_ids, *stop_ids))
+        rules_out_text = (
+            params.allowed_token_ids
+            or params.bad_words
+            or any(map(tokens.is_text, (*params.banned_token_ids, *stop_ids)))
         )
         matcher = self._remembered(
             constraint_name, getattr(params, constraint_name), not rules_out_text
         )
         if isinstance(matcher, str):
             raise InputError(f"{constraint_name} cannot be enforced: {matcher}")
-        stops = sum(1 << token for token in stop_ids)
+        stops = as_bits(stop_ids)
         return Grammar(constraint_name, matcher, self._vocab_size, stops, tokens(b"a"), tokens)
 
     def _tokens_for(self, constraint_name: str) -> "TokenTable":

@@ -2,9 +2,10 @@
 
 import os
 import re
+import stat
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 from typing import BinaryIO
@@ -16,6 +17,13 @@ def is_stream(path: str) -> bool:
     """True unless it is, or would be, a file of its own."""
     is_descriptor = re.fullmatch(r"-|/dev/std(out|err)|/(dev|proc/self)/fd/\d+", path)
     return bool(is_descriptor) or (os.path.exists(path) and not os.path.isfile(path))
+
+
+def is_piped() -> bool:
+    """Whether standard input is a pipe or a file, and not a terminal, /dev/null or closed."""
+    with suppress(OSError, AttributeError):
+        return not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
+    return False
 
 
 def check_output(flag: str, output: Path, sources: list[str], beside: Sequence[Path] = ()) -> None:

@@ -36,24 +36,30 @@ def start_kernel_threads() -> int:
 
 
 @contextmanager
-def torch_threads(is_serial: bool) -> Iterator[None]:
-    """Limits torch's operations on this thread, and leaves the kernels their threads.
+def torch_threads(is_serial: bool, threads: int | None = None) -> Iterator[None]:
+    """Limits torch's operations on this thread, and leaves the kernels their `threads`.
 
     Each of those operations waits for all of its threads, which is slow on a busy machine. They
     then spin for milliseconds, on the cores that the kernels need.
     """
     before = torch.get_num_threads()
-    if before == 1 or not (openmp := _openmp()):
+    if before == 1 and not threads:
         yield
         return
+    # torch.set_num_threads would reach other threads too, and rebuild a pool each time.
+    set_threads = openmp.omp_set_num_threads if (openmp := _openmp()) else lambda _: None
     try:
-        _outside.threads = before
-        # torch.set_num_threads would reach other threads too, and rebuild a pool each time.
-        openmp.omp_set_num_threads(1 if is_serial else usable_threads())
+        _outside.threads = threads or before
+        set_threads(1 if is_serial else usable_threads())
         yield
     finally:
-        openmp.omp_set_num_threads(before)
+        set_threads(before)
         _outside.threads = 0
+
+
+def check_threads(threads: int | None) -> None:
+    if threads and threads > (most := _processors()):
+        warn(f"threads is {threads}, but only {most} can run at once, so that many are used")
 
 
 @functools.cache

@@ -3,25 +3,35 @@
 import datetime
 import functools
 import json
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from engine.errors import InputError, warn
 from engine.options.chat import ChatOptions
 from engine.text.chat_template import ChatTemplate, choose_template
 from engine.text.messages import Conversation, Message, checked_messages, map_texts
+from engine.text.reasoning_parser import ReasoningFormat, find_format
 from engine.text.token_guard import TokenGuard
-from engine.text.turn_end import TurnEnd, find_turn_end
+from engine.text.turn_end import TurnEnd, closing_tokens, find_turn_end
+
+
+class ReplyFormat(NamedTuple):
+    """What a template shows of how the model replies."""
+
+    lead: str
+    reasoning: ReasoningFormat | None
+    closing_ids: list[int]
+    turn_end: TurnEnd | None
 
 
 class _Prepared(NamedTuple):
     template: ChatTemplate
     guarded: frozenset[str]
-    turn_end: TurnEnd | None
+    reply: ReplyFormat
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Any, date: datetime.date, end_token_ids: Collection[int]) -> None:
+    def __init__(self, tokenizer: Any, date: datetime.date, end_token_ids: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self.said: set[str] = set()  # warnings that are not given again
         self._guards = functools.lru_cache(4)(functools.partial(TokenGuard, tokenizer))
@@ -32,8 +42,8 @@ class ChatEncoder:
     def template(self, options: ChatOptions) -> ChatTemplate:
         return self._prepare(options).template
 
-    def turn_end(self, options: ChatOptions) -> TurnEnd | None:
-        return self._prepare(options).turn_end
+    def reply_format(self, options: ChatOptions) -> ReplyFormat:
+        return self._prepare(options).reply
 
     def encode(self, conversation: Conversation, check: Callable[[str], None]) -> list[int]:
         """Up to where the reply starts. `check` sees the text before it is tokenized."""
@@ -75,7 +85,7 @@ class ChatEncoder:
 def _probe(
     tokenizer: Any,
     date: datetime.date,
-    end_token_ids: Collection[int],
+    end_token_ids: Sequence[int],
     text: str,
     variables: str,
     allows_special_tokens: bool,
@@ -88,8 +98,14 @@ def _probe(
     if not allows_special_tokens:
         guarded |= {token.content for token in added.values() if token.special}
     markers = {number for number, token in added.items() if token.content in guarded}
-    turn_end = find_turn_end(tokenizer, template, markers, end_token_ids)
-    return _Prepared(template, frozenset(guarded), turn_end)
+    after_reply = template.between_turns()
+    reply = ReplyFormat(
+        template.reply_lead(),
+        find_format(text, {token.content for token in added.values()}),
+        closing_tokens(tokenizer, after_reply, markers, end_token_ids),
+        find_turn_end(tokenizer, after_reply, markers, end_token_ids),
+    )
+    return _Prepared(template, frozenset(guarded), reply)
 
 
 def _warnings(template: ChatTemplate, messages: list[Message], options: ChatOptions) -> list[str]:

@@ -89,6 +89,12 @@ class ChatTemplate:
         before_next = self._try([_USER, reply, {"role": "user", "content": _PROBE}])
         return last.partition(_PROBE)[2], before_next.partition(_PROBE)[2].partition(_PROBE)[0]
 
+    def reply_lead(self) -> str:
+        """The space that it puts between its generation prompt and a reply, as Llama 2's does."""
+        prompt = self._try([_USER], add_generation_prompt=True)
+        whole = self._try([_USER, {"role": "assistant", "content": _PROBE}])
+        return " " * whole.startswith(f"{prompt} {_PROBE}")
+
     def turn_markers(self, added_tokens: list[str]) -> set[str]:
         """Those that it writes around a message of any role, but not those within a tool call."""
 

@@ -4,7 +4,7 @@ import datetime
 import functools
 import numbers
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -15,6 +15,7 @@ from engine.text.messages import Conversation, is_message
 _NO_TOKENIZER = (
     "the model has no tokenizer, so it takes only token ids; the option tokenizer names one"
 )
+_FIELDS = {"prompt", "prompt_token_ids"}
 _PIECE = 2**16  # characters
 _SEAM = 64  # more tokens than a cut can add
 
@@ -49,6 +50,7 @@ class PromptEncoder:
 
     def encode(self, prompt: object) -> list[int]:
         """At least one id, or an InputError. Their range is for the gate to check."""
+        prompt = _unwrapped(prompt)
         if isinstance(prompt, Conversation):
             token_ids = self.chat.encode(prompt, self._check_text)
         elif isinstance(prompt, str):
@@ -90,6 +92,17 @@ class PromptEncoder:
         """What the tokenizer puts before a text, such as BOS. What it puts after would end it."""
         encoded = self._tokenizer("a", return_special_tokens_mask=True)
         return list(encoded["input_ids"][: [*encoded["special_tokens_mask"], 0].index(0)])
+
+
+def _unwrapped(prompt: object) -> object:
+    """What vLLM's form of a prompt holds. Its token ids win over its text."""
+    if not (isinstance(prompt, Mapping) and prompt.keys() & _FIELDS):
+        return prompt
+    for name, value in prompt.items():
+        if name not in _FIELDS and value is not None:
+            raise InputError(f"a prompt must be text or a list of token ids, with no {name!s:.80}")
+    token_ids = prompt.get("prompt_token_ids")
+    return prompt.get("prompt") if token_ids is None else token_ids
 
 
 def _listed_ids(prompt: Any) -> list[int]:

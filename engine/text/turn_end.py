@@ -4,11 +4,11 @@ A fine-tune of a base model may name only the base's end token. The closing mark
 do either, since some models write it within a reply. So the reply ends where another turn opens.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
-from engine.text.chat_template import ChatTemplate
+from engine.text.continuation import encode_continuation
 
 _MOST_TOKENS = 3  # where no second marker shows that a turn opens
 
@@ -26,12 +26,20 @@ class TurnEnd(NamedTuple):
         return matched if token_id in self.blanks else 0
 
 
+def closing_tokens(
+    tokenizer: Any, after_reply: tuple[str, str], markers: set[int], end_token_ids: Sequence[int]
+) -> list[int]:
+    """What the template writes after a reply, up to the first token that shows it to be over."""
+    last, between = after_reply
+    tokens = encode_continuation(tokenizer, last or between)
+    ends = [at for at, token in enumerate(tokens, 1) if token in markers or token in end_token_ids]
+    return tokens[: min(ends, default=None)] or [*end_token_ids[:1]]
+
+
 def find_turn_end(
-    tokenizer: Any, template: ChatTemplate, markers: set[int], end_token_ids: Collection[int]
+    tokenizer: Any, after_reply: tuple[str, str], markers: set[int], end_token_ids: Collection[int]
 ) -> TurnEnd | None:
-    last, between = (
-        tokenizer.encode(x, add_special_tokens=False) for x in template.between_turns()
-    )
+    last, between = (tokenizer.encode(x, add_special_tokens=False) for x in after_reply)
     if any(token in end_token_ids for token in (*last, *between)):
         return None
     blanks = frozenset(token for token in between if not tokenizer.decode([token]).strip())

@@ -38,7 +38,15 @@ HONOURED = {
     "max_completion_tokens": (5, {"max_tokens": 5}),
     "response_format": ({"type": "json_object"}, {"json_schema": {"type": "object"}}),
 }
-TESTED_APART = {"messages", "prompt", "logprobs", "top_logprobs", "echo", "tools"}
+TESTED_APART = {
+    "reasoning_effort",
+    "messages",
+    "prompt",
+    "logprobs",
+    "top_logprobs",
+    "echo",
+    "tools",
+}
 HARMLESS = {
     "model": "gpt-4o",
     "user": "u",
@@ -61,7 +69,6 @@ REFUSED = {
     "function_call": (FUNCTION, "none"),
     "modalities": (["text", "audio"], ["text"]),
     "audio": ({"format": "wav", "voice": "ash"}, None),
-    "reasoning_effort": ("high", "none"),
     "verbosity": ("low", "medium"),
     "moderation": ({"model": "omni-moderation-latest"}, None),
     "web_search_options": ({}, None),

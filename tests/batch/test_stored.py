@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import tiny
+from tests import reciting, tiny
 from tests.command import run
 
 
@@ -42,3 +42,24 @@ def test_a_job_of_version_1_keeps_the_defaults_that_it_began_with(capfd, tmp_pat
     old = json.loads(kept)
     assert (len(old["outputs"][0]["token_ids"]), old["error"]) == (128, None)
     assert "cut by max_tokens" in json.loads(rest[2])["error"]
+
+
+def test_to_a_job_of_version_1_a_thought_stays_text_and_newer_options_stay_data(capfd, tmp_path):
+    model = reciting.save(tmp_path / "model", "<think>a</think>b", reciting.thinker())
+    newer = {"labels": ["x", "y"], "bad_words": ["a"], "thinking_budget": 0}
+    (source := tmp_path / "rows.jsonl").write_text(f"{json.dumps({'prompt': 'Hi'} | newer)}\n" * 3)
+    call = ["--model", model, "--input", source, "--chat", "--temperature", 0, "--output"]
+    call += [output := tmp_path / "results.jsonl", "--row-settings"]
+    run(capfd, *call, "--limit", 1)
+    old = json.loads((Path(__file__).parent / "stored/version1/results.jsonl.job").read_text())
+    now = json.loads((state := Path(f"{output}.job")).read_text())
+    settings = {name: now["settings"][name] for name in old["settings"]} | {"max_tokens": 128}
+    state.write_text(
+        json.dumps({name: now[name] for name in old} | {"version": 1, "settings": settings})
+    )
+
+    assert [run(capfd, *call, "--limit", limit).status for limit in (2, 3)] == [0, 0]
+    _, *records = map(json.loads, output.read_text().splitlines())
+    assert [(x["outputs"][0]["text"], x["extra"]) for x in records] == [
+        ("<think>a</think>b", newer)
+    ] * 2

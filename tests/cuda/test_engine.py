@@ -271,3 +271,13 @@ def test_with_no_cuda_sampler_the_cpu_kernel_draws_the_same_text_and_says_so(
         llm = load()
     assert bits(llm.generate([[5], [6, 7]], params)) == expected
     assert llm.stats.sampler_backend == "cpu"
+
+
+def test_labels_go_on_from_a_copy_of_their_prompts_last_block(gpu, tmp_path):
+    made = tiny.byte_tokenizer()
+    folder = saved(tmp_path, vocab_size=len(made))
+    made.save_pretrained(folder)
+    llm, params = LLM(folder, **LOAD), SamplingParams(labels=["a", "bc"], logprobs=0)
+    ours, on_cpu = (x.generate(LONG[:20], params)[0].outputs[0] for x in (llm, tiny.load(folder)))
+    assert ours.label_probs == pytest.approx(on_cpu.label_probs, rel=1e-3)
+    assert llm.stats.reused_tokens == 19

@@ -273,3 +273,25 @@ def test_b_changes_a_when_a_flag_names_the_model(capfd, target, tmp_path, monkey
     )
     refused = command.evaluate(capfd, "compare", *call, "--against", "quantise=int8")
     assert (refused.status, "did you mean quantize" in refused.err) == (2, True)
+
+
+def test_a_difference_comes_with_the_texts_around_it(compare):
+    flags = ["--config", "regex=0123456789abcdefA[.]{6}", "--against", "regex=0123456789abcdefB\n"]
+    (found, *_) = json.loads(compare("", *flags, "--json").out)["differences"]
+    assert (found["before"], found["after"]) == ("6789abcdef", ["A......", "B\n"])
+    assert "    A: '...6789abcdefA......'\n    B: '...6789abcdefB\\n'" in compare("", *flags).out
+
+
+def test_accuracy_is_counted_against_a_column_of_right_answers(compare):
+    answers = [" YES", "yes", "no", {"a": 1}, '{"a":1.0}', '{"a": 1}', None, ""]
+    rows = [{"prompt": "a", "right": answer} for answer in answers]
+    flags = ["--config", "choices=Yes", "--against", 'json_schema={"const": {"a": 1}}']
+    flags += ["--answer-column", "right"]
+    overall = json.loads(compare("", *flags, "--json", rows=rows).out)["overall"]
+    assert [overall[x] for x in ("graded", "accuracy", "right_alone")] == [
+        6,
+        [2 / 6, 3 / 6],
+        [2, 3],
+    ]
+    assert "all       6      33.3%  50.0%  2" in compare("", *flags, rows=rows).out
+    assert "--answer-column right is not among" in compare("", *flags).err

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM
 
 from engine import LLM, SamplingParams
@@ -60,10 +59,9 @@ def test_gpt2_gives_transformers_greedy_tokens_and_logprobs(gpt2):
 )
 def test_smollm2_gives_transformers_greedy_tokens_and_logprobs(backend):
     try:
-        folder = snapshot_download(SMOLLM2, allow_patterns=["config.json", "model.safetensors"])
+        model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"{SMOLLM2} cannot be fetched: {one_line(error)}")
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     llm = tiny.load(SMOLLM2, model_backend=backend, max_model_len=64, max_batch_size=2)
     asked = [{"role": "user", "content": "Name three fruits."}]
     chat = llm.chat(asked, SamplingParams(max_tokens=0))[0].prompt_token_ids

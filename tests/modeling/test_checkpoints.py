@@ -169,6 +169,7 @@ def test_a_git_lfs_pointer_is_named(folder, name):
 def test_a_file_as_the_model_is_named_and_the_hub_is_not_asked(folder, monkeypatch, name, what):
     monkeypatch.chdir(folder.parent)
     monkeypatch.delattr("engine.modeling.hub.snapshot_download")
+    monkeypatch.delattr("engine.modeling.hub.hf_hub_download")
     shutil.copy(folder / "model.safetensors", folder / name)
     with pytest.raises(ValueError, match=what):
         tiny.load(f"model/{name}")

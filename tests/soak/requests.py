@@ -55,9 +55,15 @@ def _params(rng):
         (0.5, {"ignore_eos": True}),
         (0.15, {"logprobs": rng.choice([0, 3])}),
         (0.1, {"prompt_logprobs": rng.choice([0, 2])}),
+        (0.1, {"prompt_logprobs_start": rng.randint(-20, 40)}),
+        (0.1, {"bad_words": rng.choices(["a", "ab", "é", "b b"], k=2)}),
         (0.08, rng.choice(_FORMS)),
     ]
     settings = {"seed": rng.getrandbits(53), "max_tokens": rng.choice([0, 1, 8, 30, 50, 64, None])}
     for chance, option in options:
         settings |= option if rng.random() < chance else {}
+    if rng.random() < 0.1:
+        labels = rng.sample(["a", "ab", "é", "a label of more than one block"], rng.randint(2, 4))
+        changes = {"labels": labels, "prompt_logprobs": None}
+        return SamplingParams(**settings).overridden(changes)
     return SamplingParams(**settings)

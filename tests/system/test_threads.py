@@ -99,3 +99,14 @@ def test_a_fork_waits_for_another_threads_call(target, plain):
     has_begun.wait()
     assert in_a_child(lambda: llm.generate("Hi", SEEDED)) == plain.generate("Hi", SEEDED)
     other.join()
+
+
+def test_each_engine_has_its_own_threads_and_says_if_they_cannot_all_run(target, monkeypatch):
+    monkeypatch.setattr(threads, "_processors", lambda: 3)
+    before, seen = torch.get_num_threads(), []
+    with pytest.warns(RuntimeWarning, match="threads is 9, but only 3 can run at once"):
+        engines = [tiny.load(target, threads=count) for count in (1, 2, 9)]
+    for llm in engines:
+        tiny.after_each_pass(llm, lambda _: seen.append(threads.usable_threads()))
+        llm.generate("a", SamplingParams(max_tokens=1))
+    assert (seen, torch.get_num_threads()) == ([1, 2, 3], before)

@@ -34,6 +34,7 @@ _FOREIGN_NAMES = {
     "guided_choice": "choices",
     "min_new_tokens": "min_tokens",
     "num_return_sequences": "n",
+    "thinking_token_budget": "thinking_budget",
     "do_sample": "temperature",
     "enable_thinking": "chat_template_kwargs",
 }
@@ -50,7 +51,7 @@ class Roles(NamedTuple):
 
 class Columns:
     def __init__(self, options: InputOptions, data_columns: Collection[str] = ()) -> None:
-        self._options = options
+        self._options, self._data_columns = options, data_columns
         self.template = Template(options.template) if options.template else None
         named = options.prompt_column
         if self.template:
@@ -65,6 +66,8 @@ class Columns:
         declared = [*SamplingParams.declared(), *CHAT_SETTINGS]
         self._declared = [name for name in declared if name not in {*taken, *data_columns}]
         self._settings = self._declared if options.reads_settings else []
+        if not options.row_settings:  # many data sets have such a column
+            self._settings = [name for name in self._settings if name != "labels"]
         self._read = taken | set(self._settings)
         self.roles = functools.lru_cache(64)(self._roles)
 
@@ -77,8 +80,10 @@ class Columns:
         return _key(self._id) in map(_key, names)
 
     def is_unread_setting(self, name: str) -> bool:
-        """Whether it is named like an option, and is data only because `row_settings` is unset."""
-        is_unasked = self._options.row_settings is None and not self._settings
+        """Whether it is named like an option, and is data though nobody said so."""
+        if _key(name) in self._data_columns:
+            return self._options.reads_settings
+        is_unasked = self._options.row_settings is None and _key(name) not in self._settings
         return is_unasked and _key(name) in self._declared
 
     def misnamed(self, names: Iterable[str]) -> str | None:

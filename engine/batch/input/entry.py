@@ -20,6 +20,7 @@ class Entry:
     is_typed: bool = False  # from Arrow, where a nested value has the keys of all rows
     warning: str | None = None  # about how it was read
     new_header: str | None = None  # the place of the first header above it that differs
+    arrow: tuple[Any, int] | None = None  # its Parquet batch, and its row in that
 
 
 def typed_entry(place: str, fields: Mapping[str, Any]) -> Entry:
@@ -34,3 +35,4 @@ class Reading(NamedTuple):
     entries: Iterator[Entry]
     header: Sequence[str] | None = None  # none where each row names its own fields
     warning: str | None = None  # a choice of the reader's that the user should hear of
+    arrow_schema: Any = None

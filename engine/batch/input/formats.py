@@ -3,8 +3,6 @@
 import io
 import os
 import re
-import shutil
-import tempfile
 from contextlib import ExitStack
 from itertools import islice, pairwise, zip_longest
 from pathlib import PurePath
@@ -15,7 +13,7 @@ from engine.batch.input.header import EXCEL_HINT, Line, first_lines
 from engine.batch.input.json_array import read_json_array
 from engine.batch.input.lines import read_json_lines, read_text
 from engine.batch.input.parquet import read_parquet
-from engine.batch.input.source import Source, unzipped
+from engine.batch.input.source import Source, spooled, unzipped
 from engine.batch.input.table import read_table
 from engine.errors import InputError
 from engine.options.input import InputOptions
@@ -47,9 +45,7 @@ def start_reading(
     if chosen == "parquet" or (chosen == "auto" and (start == b"PAR1" or suffix == ".parquet")):
         if file.seekable() and os.pread(file.fileno(), 4, 0) == start:  # not zipped
             return read_parquet(file, columns)
-        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(content, copy)  # its index comes last
-        return read_parquet(copy, columns)
+        return read_parquet(spooled(content, stack), columns)  # its index comes last
     for magic, what in _OTHER_FILES.items():
         if start.startswith(magic):
             raise InputError(f"it is {what}")

@@ -20,7 +20,7 @@ def read_parquet(file: IO[bytes], columns: Columns) -> Reading:
     with _damage_reported():
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         names = columns.distinct(table.schema_arrow.names)
-    return Reading(_entries(file, table, names), names)
+    return Reading(_entries(file, table, names), names, arrow_schema=table.schema_arrow)
 
 
 def _entries(file: IO[bytes], table: Any, names: list[str]) -> Iterator[Entry]:
@@ -36,12 +36,14 @@ def _entries(file: IO[bytes], table: Any, names: list[str]) -> Iterator[Entry]:
             size = min(_BATCH, _MAX_PAGES // max(pages, 1))
             for batch in table.iter_batches(size, [group], use_threads=False):
                 is_large = batch.nbytes > MAX_ROW
-                for values in zip(*map(_values, batch.columns), strict=True):
+                for at, values in enumerate(zip(*map(_values, batch.columns), strict=True)):
                     number += 1
                     if is_large and sum(len(str(value)) for value in values) > MAX_ROW:
-                        yield Entry(f"row {number}", error=TOO_LONG)
+                        entry = Entry(f"row {number}", error=TOO_LONG)
                     else:
-                        yield typed_entry(f"row {number}", dict(zip(names, values, strict=True)))
+                        entry = typed_entry(f"row {number}", dict(zip(names, values, strict=True)))
+                    entry.arrow = batch, at
+                    yield entry
 
 
 def _values(column: Any) -> list[Any]:

@@ -125,13 +125,18 @@ class RowMaker:
 
 
 def single_prompt(text: str, call: Call) -> str | Conversation:
-    """That of --prompt, whose text fills a template's {prompt}."""
-    if call.input.template:
-        template = Template(call.input.template)
-        if template.names != ["prompt"]:
-            raise InputError("with --prompt, --template may name only {prompt}")
-        text = template.fill({"prompt": text})
+    text = templated(text, call)
     return _as_chat(text, call.command) if call.command.wants_chat else text
+
+
+def templated(text: str, call: Call) -> str:
+    """A prompt that is no row fills a template's {prompt}."""
+    if not call.input.template:
+        return text
+    template = Template(call.input.template)
+    if template.names != ["prompt"]:
+        raise InputError("with --prompt, --template may name only {prompt}")
+    return template.fill({"prompt": text})
 
 
 def _as_chat(text: str, command: CommandOptions) -> Conversation:

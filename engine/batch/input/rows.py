@@ -4,15 +4,15 @@ import hashlib
 import os
 import reprlib
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import chain, islice
-from typing import Self
+from typing import Any, Self
 
 from engine.batch.input.entry import Entry, Reading
 from engine.batch.input.formats import start_reading
 from engine.batch.input.row_maker import RowMaker
-from engine.batch.input.source import errors_named, open_input
+from engine.batch.input.source import errors_named, open_input, spooled
 from engine.batch.row import InputRow
 from engine.errors import InputError, warn
 from engine.options.call import Call
@@ -28,6 +28,8 @@ class RowReader:
         command, options = call.command, call.input
         assert command.input is not None
         self.total: int | None = None
+        self.header: Sequence[str] = ()
+        self.arrow_schema: Any = None  # of a Parquet input
         self.settings: list[str] = []
         self.unread_settings: list[str] = []  # columns that are named like settings, and are data
         self.new_header: tuple[int, str] | None = None  # the rows above it, and its place
@@ -40,6 +42,8 @@ class RowReader:
             self.name, self._file = open_input(command.input, self._stack)
             is_regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
             self.is_file = is_regular and command.input != "-"
+            if call.job.table and not self.is_file:  # a table needs the rows again
+                self._file, self.is_file = spooled(self._file, self._stack), True
             self._first_stamp = self._stamp()
             with errors_named(self.name, options.encoding):
                 self._survey()
@@ -67,6 +71,17 @@ class RowReader:
                 yield row
             self._require_unchanged()
 
+    def entries(self, shard: slice) -> Iterator[Entry]:
+        """A file's rows once more, with their fields as it has them, and with no warning again."""
+        with errors_named(self.name, self._options.encoding):
+            entries = islice(self._start().entries, self._options.limit)
+            yield from islice(entries, shard.start, None, shard.step)
+            self._require_unchanged()
+
+    def row_of(self, entry: Entry) -> InputRow:
+        """With an empty id, if it has none of its own."""
+        return self._maker.from_entry(entry, "", self._is_openai)
+
     def sha256(self) -> str | None:
         """Of the file that is open, whatever its path names by now. Not while rows are read."""
         if not self.is_file:
@@ -83,7 +98,7 @@ class RowReader:
             raise InputError("it changed while the job ran; put it back as it was to continue")
 
     def _has_own_id(self, entry: Entry) -> bool:
-        return self._maker.from_entry(entry, "", self._is_openai).id != ""
+        return self.row_of(entry).id != ""
 
     def _start(self) -> Reading:
         if self.is_file:
@@ -92,8 +107,9 @@ class RowReader:
 
     def _survey(self) -> None:
         columns = self._maker.columns
-        entries, header, warning = self._start()
+        entries, header, warning, self.arrow_schema = self._start()
         if header is not None:
+            self.header = header
             columns.roles(tuple(header))  # raises if two columns have one role
             self._notice(Entry("", dict.fromkeys(header)))
         head = self._read_head(entries)

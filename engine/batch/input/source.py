@@ -4,7 +4,9 @@ import gzip
 import io
 import json
 import re
+import shutil
 import sys
+import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -43,6 +45,14 @@ def open_input(path: str, stack: ExitStack) -> tuple[str, io.BufferedReader]:
             raise InputError("standard input is closed")
         return "standard input", stack.enter_context(open(sys.stdin.fileno(), "rb", closefd=False))
     return path, stack.enter_context(open(path, "rb"))
+
+
+def spooled(stream: io.BufferedReader, stack: ExitStack) -> io.BufferedReader:
+    """A copy that can be read again."""
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(stream, copy)
+    copy.flush()
+    return stack.enter_context(open(copy.fileno(), "rb", closefd=False))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The text and logprobs of a choice, in the shape of each endpoint."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from engine.batch.row import InputRow
@@ -12,8 +13,12 @@ from engine.text.detokenizer import Detokenizer, Vocabulary
 def chat_choice(
     row: InputRow, result: Result, output: Output, vocabulary: Vocabulary
 ) -> dict[str, Any]:
-    """Its logprobs are those of the content: an end token or a stop string has none."""
-    message = {"role": "assistant", "content": output.text, "refusal": None}
+    """Its logprobs are those of the content: a thought, an end token or a stop string has none."""
+    message: dict[str, Any] = {"role": "assistant", "content": output.text, "refusal": None}
+    if output.reasoning is not None:
+        message["reasoning"] = output.reasoning
+    if output.tool_calls:
+        message |= {"content": output.text or None, "tool_calls": output.tool_calls}
     if output.logprobs is None:
         return {"message": message, "logprobs": None}
 
@@ -23,9 +28,12 @@ def chat_choice(
         return {"token": _label(token, vocabulary), "logprob": logprob, "bytes": list(raw)}
 
     hidden = vocabulary.specials if row.params.skip_special_tokens else ()
-    offsets = _output_offsets(row, result, output, vocabulary)
-    content = []
-    for token, position, offset in zip(output.token_ids, output.logprobs, offsets, strict=True):
+    start, content = output.reasoning_tokens, []
+    answer = replace(output, token_ids=output.token_ids[start:])
+    offsets = _output_offsets(row, result, answer, vocabulary)
+    for token, position, offset in zip(
+        answer.token_ids, output.logprobs[start:], offsets, strict=True
+    ):
         if offset < len(output.text) and token not in hidden:
             best = _by_rank(position)[: row.params.logprobs]
             top = [entry(each, position) for each in best]

@@ -5,24 +5,27 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from engine.batch.openai import responses_api
 from engine.batch.row import InputRow
 from engine.batch.strict_json import plain
 from engine.errors import InputError
 from engine.options.chat import ROW_CHAT_OPTIONS
 from engine.options.command import CommandOptions
 from engine.options.declare import unknown_option
-from engine.options.kinds import Kind, boolean, integer
+from engine.options.kinds import Kind, boolean, integer, text
 from engine.options.sampling import CONSTRAINTS, SamplingParams
 from engine.text.messages import Conversation
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
 DEFAULT_ENDPOINT = CHAT
 
 _ENVELOPE = ("custom_id", "method", "url", "body")
 _SETTINGS = SamplingParams.declared()
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
+_MESSAGE_FIELDS = {"role", "content", "name", "tool_calls", "tool_call_id"}
+_MESSAGE_FIELDS |= {"reasoning", "reasoning_content"}
 
 # These have no bearing on the answer.
 _HARMLESS = {"model", "user", "safety_identifier", "metadata", "store", "service_tier"}
@@ -34,22 +37,23 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "suffix": ("",),
     "audio": (),
     "moderation": (),
     "web_search_options": (),
 }
-# What only the other endpoint reads, likewise.
+# What only another endpoint reads, likewise.
 _MISPLACED: Mapping[str, Mapping[str, tuple[object, ...]]] = {
     CHAT: {"prompt": (), "echo": (False,)},
     COMPLETIONS: {
         **dict.fromkeys(("messages", *ROW_CHAT_OPTIONS), ()),
+        "reasoning_effort": ("none",),
         "tools": ([],),
         "tool_choice": ("none", "auto"),
         "top_logprobs": (0,),
     },
+    RESPONSES: responses_api.UNSUPPORTED,
 }
 
 
@@ -63,10 +67,14 @@ def fill(row: InputRow, fields: Mapping[str, Any], command: CommandOptions) -> N
     """Each field is taken out of the body as it is read, so what is left at the end is unknown."""
     body = _open_envelope(row, fields)
     _drop_unused(body, str(row.endpoint))
+    if row.endpoint == RESPONSES:
+        body = responses_api.as_chat(body)
+        _drop_unused(body, CHAT)
     settings = _take_seed(body) | _take_max_tokens(body) | _take_format(body)
-    if row.endpoint == CHAT:
+    if row.endpoint != COMPLETIONS:
         messages = _messages(body.pop("messages", None))
-        options = command.chat_options.overridden(_take_chat_options(body))
+        options = command.chat_options.overridden(_take_effort(body))
+        options = options.overridden(_take_chat_options(body))
         row.prompt = Conversation(messages, command.system, options)
         settings |= _take_chat_logprobs(body, row.params.logprobs)
     else:
@@ -95,7 +103,8 @@ def _open_envelope(row: InputRow, fields: Mapping[str, Any]) -> dict[str, Any]:
     """Sets what a failed row's record needs too, and returns the body's fields that are set."""
     custom_id, method, url, body = map(fields.get, _ENVELOPE)
     if url is None:
-        url = COMPLETIONS if isinstance(body, dict) and body.get("prompt") is not None else CHAT
+        given = _set_fields(body) if isinstance(body, dict) else {}
+        url = COMPLETIONS if "prompt" in given else RESPONSES if "input" in given else CHAT
     # Azure's files leave the version out.
     endpoint = next((each for each in _MISPLACED if url in (each, each.removeprefix("/v1"))), None)
     row.endpoint = endpoint or DEFAULT_ENDPOINT
@@ -104,7 +113,7 @@ def _open_envelope(row: InputRow, fields: Mapping[str, Any]) -> dict[str, Any]:
         raise _wrong("custom_id", "text or a whole number", custom_id)
     row.id = custom_id
     if endpoint is None:
-        raise _wrong("url", f"{CHAT} or {COMPLETIONS}", url)
+        raise _wrong("url", f"{CHAT}, {COMPLETIONS} or {RESPONSES}", url)
     if method is not None and str(method).upper() != "POST":
         raise _wrong("method", "POST", method)
     if not isinstance(body, dict):
@@ -165,6 +174,14 @@ def _take_format(body: dict[str, Any]) -> dict[str, Any]:
     return {"json_schema": {"type": "object"} if schema is None else schema}
 
 
+def _take_effort(body: dict[str, Any]) -> dict[str, Any]:
+    """As the variable that templates read."""
+    if (effort := _take(body, "reasoning_effort", text())) is None:
+        return {}
+    variables = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
+    return {"chat_template_kwargs": variables}
+
+
 def _take_chat_options(body: dict[str, Any]) -> dict[str, Any]:
     """Nothing makes a model call a tool. To keep it from one, it is shown none."""
     options = {name: body.pop(name) for name in ROW_CHAT_OPTIONS if name in body}
@@ -203,6 +220,8 @@ def _message(given: object, place: str) -> dict[str, Any]:
     for part in content if isinstance(content, list) else ():
         if isinstance(part, dict) and part.get("type") != "text":
             raise _wrong(f"the type of each part of {place}", "text", part.get("type"))
+    if "reasoning" in message:  # as our own responses have it, and by the name that templates read
+        message.setdefault("reasoning_content", message["reasoning"])
     return message | {"role": "system"} if role == "developer" else message
 
 

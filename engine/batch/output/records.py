@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from engine.batch.openai.responses import openai_outline, response
+from engine.batch.openai.responses import openai_outline, openai_outputs, response
 from engine.batch.row import InputRow, RowId
 from engine.batch.strict_json import finite_logprob
-from engine.outputs import Logprobs, Result
+from engine.outputs import Logprobs, Output, Result
 from engine.text.detokenizer import Vocabulary
 
 RECORD_START = b'{"id": '
@@ -49,6 +49,13 @@ class Record(NamedTuple):
         return cls(line, _outline(json.loads(line.decode())))
 
 
+def outputs_of(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """Of a record of either shape, with our keys, and each with the row's error."""
+    if "custom_id" in record:
+        return openai_outputs(record)
+    return [output | {"error": record["error"]} for output in record["outputs"]]
+
+
 def _outline(record: dict[str, Any]) -> Outline:
     if "custom_id" in record:
         return Outline(*openai_outline(record))
@@ -63,21 +70,26 @@ def _fields(row: InputRow, result: Result) -> dict[str, Any]:
     return {
         "id": row.id,
         "seed": result.seed,
-        "outputs": [
-            {
-                "text": output.text,
-                "token_ids": output.token_ids,
-                "finish_reason": output.finish_reason,
-                "stop_reason": output.stop_reason,
-                "logprobs": _positions(output.logprobs),
-            }
-            for output in result.outputs
-        ],
+        "outputs": [_output(row, output) for output in result.outputs],
         "prompt_tokens": len(result.prompt_token_ids),
         "prompt_logprobs": _positions(result.prompt_logprobs),
         "error": result.error and f"{row.place}: {result.error}",
         "extra": row.extra,
     }
+
+
+def _output(row: InputRow, output: Output) -> dict[str, Any]:
+    """A key that its request could not fill is left out."""
+    fields = {
+        "text": output.text,
+        "token_ids": output.token_ids,
+        "finish_reason": output.finish_reason,
+        "stop_reason": output.stop_reason,
+        "logprobs": _positions(output.logprobs),
+    }
+    others = {"reasoning": output.reasoning, "tool_calls": output.tool_calls}
+    shares = {"label_probs": output.label_probs} if row.params.labels else {}
+    return fields | {name: each for name, each in others.items() if each is not None} | shares
 
 
 def _positions(positions: Sequence[Logprobs | None] | None) -> list[Any] | None:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from engine.batch.output.record_file import RecordFile
 from engine.batch.output.records import Outline, Record
@@ -46,8 +46,11 @@ class Tally:
 class Stream:
     """`todo` are the rows to run, `kept` counts the others, and `write` takes todo's records."""
 
-    def __init__(self, out: BinaryIO, rows: RowSource, context: int) -> None:
-        self._out = out
+    def __init__(
+        self, out: BinaryIO, rows: RowSource, context: int, copy: IO[bytes] | None
+    ) -> None:
+        """`copy` gets the records too, for `lines`."""
+        self._out, self._copy = out, copy
         self.todo, self.kept, self.tally = rows(), 0, Tally(context)
 
     def write(self, records: Iterable[Record]) -> None:
@@ -55,6 +58,13 @@ class Stream:
             self._out.write(record.line)
             self._out.flush()
             self.tally.add(record.outline)
+            if self._copy:
+                self._copy.write(record.line)
+
+    def lines(self) -> Iterator[bytes]:
+        assert self._copy
+        self._copy.seek(0)
+        return iter(self._copy)
 
 
 class Resumable:
@@ -111,6 +121,9 @@ class Resumable:
             self._append(self._file, record)
         self._file.sync()
         replace(self.state, complete=True).write(self._state_path)
+
+    def lines(self) -> Iterator[bytes]:
+        return self._file.lines()
 
     def _continue(self, earlier: JobState | None, rows: RowSource, retries: bool) -> None:
         path = self._file.path

@@ -24,8 +24,18 @@ from engine.runtime.config import LOSSY_DRAFT_TOKENS, EngineConfig
 from engine.system.streams import is_stream
 
 _CHANGE_LOSSY_TEXT = ("verify", "draft", "draft_tokens", "draft_quantize", "candidate_window")
-_KEPT_FROM_THE_FIRST_RUN = ("dtype", "chat_date", "row_settings")  # if they are unset
+# If they are unset.
+_KEPT_FROM_THE_FIRST_RUN = ("dtype", "chat_date", "row_settings", "separate_reasoning")
 _CHANGED_SINCE_VERSION_1 = (*MODEL_DEFAULTS, "max_tokens")
+# What each is to a job that began before there was such an option.
+_ADDED_OPTIONS = {
+    "bad_words": (),
+    "include_stop_str_in_output": False,
+    "prompt_logprobs_start": 0,
+    "separate_reasoning": False,
+    "thinking_budget": None,
+    "labels": None,
+}
 _UNSET = "auto"  # how the state writes a max_tokens that was not given
 
 
@@ -37,12 +47,14 @@ def resumed(call: Call) -> tuple[Call, Collection[str]]:
     declared = by_name(Call.groups().values())
     values = {name: value for group in call for name, value in vars(group).items()}
     unset = [name for name in _KEPT_FROM_THE_FIRST_RUN if values[name] == declared[name].default]
-    data_columns: Collection[str] = ()
+    stored = _ADDED_OPTIONS | earlier.settings
+    newer = [name for name in _ADDED_OPTIONS if name not in earlier.settings]
+    data_columns = [*earlier.settings.get("data_columns", newer)]
     if earlier.first_version == 1:  # no column was a chat's setting then, or made a row a chat
         unset += [name for name in _CHANGED_SINCE_VERSION_1 if not call.sampling.is_set(name)]
         unset += ["chat"] * (values["chat"] is None and earlier.settings.get("chat") is False)
-        data_columns = CHAT_SETTINGS if call.input.template or call.input.prompt_column else ()
-    kept = {name: earlier.settings[name] for name in unset if name in earlier.settings}
+        data_columns += CHAT_SETTINGS if call.input.template or call.input.prompt_column else ()
+    kept = {name: stored[name] for name in unset if name in stored}
     return Call.pick(values | kept), data_columns
 
 
@@ -76,6 +88,9 @@ class Settings:
             "max_tokens": _stored_max_tokens(sampling),
             "seed": sampling.seed or 0,
             "row_settings": options.reads_settings,
+            "data_columns": sorted(
+                {*self._rows.data_columns, *["labels"] * (not options.row_settings)}
+            ),
             "chat": command.wants_chat,
             "system": command.system,
             "chat_date": str(self._config.date),
@@ -106,12 +121,13 @@ class Settings:
         if state.limit is not None and (earlier.limit is None or state.limit < earlier.limit):
             found.append(_change("limit", earlier.limit, state.limit) + ", but it may only grow")
         was = {name: state.settings[name] for name in ("chat_date", "model_backend")}
-        was |= {"special_tokens_in_messages": False} | earlier.settings  # version 1 lacks these
+        was |= {"special_tokens_in_messages": False} | _ADDED_OPTIONS
+        was |= earlier.settings  # which may lack those
         changed = [
             name
             for name, now in state.settings.items()
             if self._meaning(name, now) != self._meaning(name, was.get(name))
-            and name != "max_tokens"
+            and name not in ("max_tokens", "data_columns")
         ]
         of_input = {*changed} & InputOptions.declared().keys()
         alike = of_input if of_input and self._reads_alike(was) else ()

@@ -1,12 +1,12 @@
 """The class that a user's Ray Data pipeline maps."""
 
 import functools
-import itertools
 from os import PathLike, fspath
 from typing import Any
 
 import pyarrow as pa
 
+from engine.batch.column_names import free_name
 from engine.batch.input.row_maker import RowMaker
 from engine.batch.row import InputRow
 from engine.batch.worker import Worker
@@ -46,8 +46,7 @@ class RayWorker:
             added["error"].append(result.error)
             added["record"].append(self._worker.record(row, result).line.decode().rstrip())
         for name, values in added.items():
-            names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-            free = next(each for each in names if each not in batch.column_names)
+            free = free_name(name, batch.column_names)
             batch = batch.append_column(free, pa.array(values, pa.string()))
         return batch
 

@@ -37,3 +37,7 @@ class CpuKVCache:
             program = Program(Graph([op], inputs), Packer({}, None, Arena()), self._layers)
             self._programs[layer, heads, params] = program
         return program.run(batch, self.memory, *qkv)[0].view(tokens, heads, -1)
+
+    def copy_block(self, source: int, target: int) -> None:
+        for blocks in (self.memory.blocks, self.memory.window_blocks):
+            blocks[target] = blocks[source]
