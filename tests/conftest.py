@@ -1,6 +1,7 @@
 import gc
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,11 @@ from tests import emulator, tiny
 
 def pytest_addoption(parser):
     parser.addoption("--need-gpu", action="store_true", help="fail GPU tests if there is no GPU")
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, which its children would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -30,7 +30,6 @@ def run_apart(arguments, folder, before_row=None, most_bytes=None):
 def _child(arguments, folder, before_row, most_bytes):
     os.dup2(os.open(folder / "stderr", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     log = os.open(folder / "begun", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     if most_bytes:
         resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
     count, number, seconds = before_row or (-1, 0, 0)

@@ -142,11 +142,7 @@ def test_a_model_that_the_hub_does_not_provide_gets_one_line_and_status_2():
 def test_a_signal_ends_the_command_with_its_status_and_no_traceback(target, number, status):
     flags = ["--model", target, "--prompt", "a", "--ignore-eos", "--n", "1000"]
     with subprocess.Popen(
-        COMMAND + flags,
-        cwd=ROOT,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell may ignore it
+        COMMAND + flags, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:
         assert process.stdout.read(1)
         process.send_signal(number)
