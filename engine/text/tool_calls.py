@@ -73,12 +73,16 @@ class ToolCallParser:
         if has_ended and token_ids and token_ids[-1] in vocabulary.specials:
             token_ids = token_ids[:-1]
         written = vocabulary.decode(token_ids)  # with the special tokens that `text` may lack
-        if isinstance(output.stop_reason, str):
-            written = written.partition(output.stop_reason)[0]
+        endings = [""]
+        if isinstance(stop := output.stop_reason, str):
+            written = written.partition(stop)[0]
+            if params.include_stop_str_in_output:  # it may be the tag that closes a call
+                endings.insert(0, stop)
+        found = max((self._calls(written + x, tools, has_ended) for x in endings), key=len)
         hidden = vocabulary.specials.intersection(token_ids if params.skip_special_tokens else ())
 
         text, calls = output.text, list[dict[str, Any]]()
-        for span, functions in self._calls(written, tools, has_ended):
+        for span, functions in found:
             for token in hidden:
                 span = span.replace(vocabulary.decode([token]), "")
             text = text.replace(span.strip(), "", 1).strip()

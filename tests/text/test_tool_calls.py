@@ -118,3 +118,11 @@ def test_gpt_oss_calls_after_its_thought_and_a_preamble(tmp_path):
     llm = reciting.load(tmp_path, written, reciting.tokenizer([], SPECIALS[6:]), tools=TOOLS)
     (output,) = llm.chat(reciting.CHAT, SamplingParams(temperature=0), tools=TOOLS)[0].outputs
     assert (output.reasoning, output.text, arguments(output)) == ("Hm", "Wait.", [ARGUMENTS])
+
+
+@pytest.mark.parametrize(("stop", "text"), [("</tool_call>", "Now."), ("</tool", "Now.\n</tool")])
+def test_a_stop_string_that_is_kept_goes_with_the_call_that_it_closes(tmp_path, stop, text):
+    llm = reciting.load(tmp_path, f"Now.{TAGGED}", reciting.thinker(), tools=TOOLS)
+    params = SamplingParams(temperature=0, stop=stop, include_stop_str_in_output=True)
+    (output,) = llm.chat(reciting.CHAT, params, tools=TOOLS)[0].outputs
+    assert (output.text, arguments(output)) == (text, [ARGUMENTS])
