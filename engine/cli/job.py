@@ -16,7 +16,7 @@ from engine.batch.output.resume import Settings, resumed
 from engine.batch.output.state import VERSION, JobState
 from engine.batch.ray.session import ray_session
 from engine.batch.row import InputRow
-from engine.batch.table.export import write_table
+from engine.batch.table.export import foresee_table, write_table
 from engine.batch.worker import Worker
 from engine.cli import dry_run
 from engine.cli.progress import with_bar
@@ -91,6 +91,8 @@ class Job:
             return "nothing was left to run"
         if results.kept:
             say(f"continuing after {counted(results.kept, 'row')}")
+        if self._call.job.table:
+            foresee_table(self._call, self._rows)
         # On a terminal, a bar would break into the records.
         is_hidden = self._call.command.output == "-" and sys.stdout.isatty()
         worker = self._start_worker(stack)

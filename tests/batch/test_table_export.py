@@ -235,3 +235,20 @@ def test_pandas_reads_the_table_of_a_frame_whose_columns_were_numbers(job):
     pd.DataFrame([["a", 1]]).to_parquet("in.parquet")
     job("in.parquet", "out.parquet", "--prompt-column", 0)
     assert list(pd.read_parquet("out.parquet")) == ["0", "1", "text", "finish_reason", "error"]
+
+
+def test_other_labels_hear_of_the_earlier_table_before_their_rows_run(job):
+    rows = json_lines({"prompt": "a", "mine": 1})
+    job(rows, "out.csv", "--n", 2, *LABELS)
+    job(rows, "out.csv", "--n", 2, *LABELS)  # a warning would be an error
+    with pytest.warns(RuntimeWarning, match="the column 'yes', which the new table seems to lack"):
+        assert job(rows, "out.csv", "--n", 2, "--labels", "no", "text").status == 2
+
+
+def test_a_column_with_no_name_keeps_its_place_in_every_shard(job):
+    Path("in.csv").write_text(",prompt,,note\n0,a,x,b\n1,c,,d\n")
+    job("in.csv", "out.csv", "--shard", "1/2")
+    assert [row[:4] for row in cells("out.csv")] == [
+        ["column 1", "prompt", "column 3", "note"],
+        ["1", "c", "", "d"],
+    ]

@@ -35,7 +35,7 @@ class RowReader:
         self.new_header: tuple[int, str] | None = None  # the rows above it, and its place
         self._options, self.data_columns = options, data_columns
         self._maker = RowMaker(call, data_columns)
-        self._names: dict[str, None] = {}  # of the fields met so far, in order
+        self.names: dict[str, None] = {}  # of the fields met so far, in order
         self._is_openai = False
         self._new_names: list[str] = []  # not yet checked for a misnamed setting
         with ExitStack() as self._stack:
@@ -124,13 +124,13 @@ class RowReader:
         if self._is_openai:
             if self._options.id_column not in (None, "custom_id"):
                 raise InputError("--id-column does not apply: OpenAI's requests have custom_id")
-        elif head and not self._names and head[0].error:
+        elif head and not self.names and head[0].error:
             raise InputError(
                 f"{head[0].place}: {head[0].error}. No other row can be read either; "
                 "if the format is mistaken, give --input-format"
             )
-        elif (head or header) and (missing := columns.missing(self._names)):
-            shown = ", ".join(map(reprlib.repr, islice(self._names, 30))) or "none"
+        elif (head or header) and (missing := columns.missing(self.names)):
+            shown = ", ".join(map(reprlib.repr, islice(self.names, 30))) or "none"
             raise InputError(f"{missing}. The columns are: {shown}")
         if warning:
             self._warn(warning)
@@ -151,7 +151,7 @@ class RowReader:
             if self._is_openai:
                 self.settings.clear()
                 self._new_names.clear()
-            if self._is_openai or not self._maker.columns.missing(self._names):
+            if self._is_openai or not self._maker.columns.missing(self.names):
                 break
         return head
 
@@ -160,18 +160,18 @@ class RowReader:
         if entry.warning:
             self._warn(entry.warning)
             entry.warning = None  # the first rows come here twice
-        if self._is_openai or entry.fields.keys() <= self._names.keys():
+        if self._is_openai or entry.fields.keys() <= self.names.keys():
             return []
         names, settings = list(entry.fields), []
         with suppress(InputError):  # that row's own error
             roles = self._maker.columns.roles(tuple(names))
             settings = [name for name in roles.settings.values() if name not in self.settings]
-            if len(self._names) > _MOST_NAMES:
+            if len(self.names) > _MOST_NAMES:
                 names = [*roles.prompts.values(), *filter(None, [roles.id])]
-        new = [name for name in names if name not in self._names]
+        new = [name for name in names if name not in self.names]
         self._new_names += new
         self.unread_settings += filter(self._maker.columns.is_unread_setting, new)
-        self._names |= dict.fromkeys(names)
+        self.names |= dict.fromkeys(names)
         self.settings += settings
         return settings
 

@@ -40,13 +40,12 @@ def read_table(source: Source, options: InputOptions, columns: Columns) -> Readi
     _, cells, fault, _ = next(rows)
     if fault:
         raise InputError(f"line {header.number}: {fault}")
-    names = columns.distinct([cell.strip() for cell in cells])
+    names = _Names(columns.distinct([cell.strip() for cell in cells]))
     warning = None
     if options.header_line is None and header is not lines[0]:
         warning = f"line {header.number} is read as the header, and the lines above it are skipped"
         warning += "; --header-line names another"
-    entries = _entries(rows, _Names(names), header, columns)
-    return Reading(entries, [name for name in names if name], warning)
+    return Reading(_entries(rows, names, header, columns), names.all, warning)
 
 
 class _Row(NamedTuple):
@@ -64,17 +63,17 @@ class _Names:
         # A delimiter that ends the header makes no room for a cell.
         while not names[self.width - 1]:
             self.width -= 1
-        self._all = [name or f"column {at}" for at, name in enumerate(names[: self.width], 1)]
-        self._unnamed = [self._all[at] for at in range(self.width) if not names[at]]
+        self.all = [name or f"column {at}" for at, name in enumerate(names[: self.width], 1)]
+        self._unnamed = [self.all[at] for at in range(self.width) if not names[at]]
         self._folded = {name.casefold() for name in names if name}
 
     def entry(self, place: str, cells: list[str]) -> Entry:
         if any(map(str.strip, cells[self.width :])):
             counts = f"the row has {len(cells)} cells, and the header {self.width}"
             # It is often the id, and the only cell that cannot have moved.
-            first = {self._all[0]: cells[0]}
+            first = {self.all[0]: cells[0]}
             return Entry(place, first, f"{counts}; quote a cell that holds the --delimiter")
-        fields = dict(zip_longest(self._all, cells[: self.width], fillvalue=""))
+        fields = dict(zip_longest(self.all, cells[: self.width], fillvalue=""))
         for name in self._unnamed:
             if not fields.get(name):
                 fields.pop(name, None)
@@ -90,7 +89,7 @@ class _Names:
             return None
         if (own := {*words} - {""}) == self._folded:
             return "same"
-        ids = (word for name, word in zip(self._all, words, strict=False) if columns.has_id([name]))
+        ids = (word for name, word in zip(self.all, words, strict=False) if columns.has_id([name]))
         return "other" if shared in (own, self._folded) or next(ids, None) in shared else "maybe"
 
 

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import ModuleType
 
 from engine.batch.input.rows import RowReader
 from engine.batch.table import csv_file, parquet_file
-from engine.batch.table.rows import find_columns, table_rows
-from engine.errors import InputError, require_extra
+from engine.batch.table.rows import OWN, Column, find_columns, table_rows
+from engine.errors import InputError, require_extra, warn
 from engine.options.call import Call
 from engine.system.streams import check_output, is_stream
 
@@ -20,12 +21,17 @@ def check_table(path: Path, sources: list[str], output: str) -> None:
     check_output("--table", path, sources, [_unfinished(path)])
     if is_stream(str(path)) or path.resolve() == Path(output).resolve():
         raise InputError(f"--table {path} must be a file of its own")
-    if path.exists() and path.stat().st_size:
-        names = (csv_file if _is_csv(path) else parquet_file).column_names(path)
-        if "finish_reason" not in names:
-            raise InputError(
-                f"--table {path} exists, and is no job's table; remove it, or name another"
-            )
+    has_content = path.exists() and path.stat().st_size
+    if has_content and "finish_reason" not in _kind(path).column_names(path):
+        raise InputError(
+            f"--table {path} exists, and is no job's table; remove it, or name another"
+        )
+
+
+def foresee_table(call: Call, reader: RowReader) -> None:
+    """Only a warning, since a row may yet bring the column."""
+    if lost := _lost(call, find_columns([], reader.names, call.sampling, OWN)):
+        warn(f"{lost} seems to lack; move that file away before the job ends")
 
 
 def write_table(call: Call, reader: RowReader, records: Callable[[], Iterable[bytes]]) -> None:
@@ -35,15 +41,11 @@ def write_table(call: Call, reader: RowReader, records: Callable[[], Iterable[by
     rows = table_rows(reader, shard, records())
     columns = find_columns(rows, reader.header, call.sampling)
     rows = table_rows(reader, shard, records())
-    output, kind = call.command.output, csv_file if _is_csv(path) else parquet_file
+    output = call.command.output
     kept = f"; {output} has the results, and the same command tries again" * (not is_stream(output))
     try:
-        earlier = kind.column_names(path) if path.exists() and not call.job.overwrite else []
-        if lost := {*earlier} - {*map(kind.name_of, columns)}:  # someone may have added notes
-            raise InputError(
-                f"--table {path} has the column {min(lost)!r:.80}, which the new table would "
-                f"lose, so move that file away{kept}"
-            )
+        if lost := _lost(call, columns):
+            raise InputError(f"{lost} would lose, so move that file away{kept}")
         if _is_csv(path):
             csv_file.write(new, columns, rows)
         else:
@@ -56,6 +58,19 @@ def write_table(call: Call, reader: RowReader, records: Callable[[], Iterable[by
     finally:
         if new.is_file():
             new.unlink()
+
+
+def _lost(call: Call, columns: list[Column]) -> str | None:
+    """Names a column that only an earlier table has: someone may have added notes."""
+    path = Path(str(call.job.table))
+    earlier = _kind(path).column_names(path) if path.exists() and not call.job.overwrite else []
+    if lost := {*earlier} - {*map(_kind(path).name_of, columns)}:
+        return f"--table {path} has the column {min(lost)!r:.80}, which the new table"
+    return None
+
+
+def _kind(path: Path) -> ModuleType:
+    return csv_file if _is_csv(path) else parquet_file
 
 
 def _is_csv(path: Path) -> bool:

@@ -17,8 +17,8 @@ from engine.options.sampling import SamplingParams
 
 MOST_FIELDS = 1000  # columns for labels and JSON fields, of which each row may have its own
 _ALWAYS = ("text", "finish_reason", "error")
+OWN = (*_ALWAYS, "sample", "reasoning", "tool_calls")  # the rest only where a row has a value
 _EXAMPLES = {"number": 0.5, "integer": 0, "boolean": True}
-_IF_ANY = ("sample", "reasoning", "tool_calls")
 
 
 class TableRow(NamedTuple):
@@ -58,13 +58,16 @@ def table_rows(reader: RowReader, shard: slice, records: Iterable[bytes]) -> Ite
 
 
 def find_columns(
-    rows: Iterable[TableRow], header: Iterable[str], params: SamplingParams
+    rows: Iterable[TableRow],
+    header: Iterable[str],
+    params: SamplingParams,
+    own: Iterable[str] = _ALWAYS,
 ) -> list[Column]:
     """The job's own labels or properties have a column even if no row gave them a value."""
     properties = json.loads(str(params.json_schema or "{}")).get("properties", {})
     given, ours, fields = (
         defaultdict(ValueType, {key: ValueType() for key in keys})
-        for keys in (header, _ALWAYS, params.labels or properties)
+        for keys in (header, own, params.labels or properties)
     )
     for key, found in fields.items():  # so that the tables of all shards have the same types
         declared = properties.get(key, {"type": "number"})
@@ -73,7 +76,7 @@ def find_columns(
     for row in rows:
         for key, value in row.entry.fields.items():
             given[key].add(value)
-        for key in (*_ALWAYS, *_IF_ANY):
+        for key in OWN:
             if value := row.output.get(key):
                 ours[key].add(value)
         for key, value in row.fields.items():
