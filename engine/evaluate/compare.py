@@ -9,6 +9,7 @@ from itertools import chain
 
 from tqdm import tqdm
 
+from engine.batch.input.columns import name_key
 from engine.batch.input.rows import RowReader
 from engine.batch.row import InputRow
 from engine.batch.worker import request_for
@@ -34,7 +35,10 @@ RowTwice = tuple[InputRow, ...]  # a row as each set-up reads it
 
 def run(calls: list[Call], options: CompareOptions) -> int:
     both_rows = list(zip(*map(_read, calls), strict=True))
-    groups = _grouped(both_rows, options)
+    if not both_rows:
+        raise InputError(f"{options.input}: there are no rows to compare")
+    groups = _grouped(both_rows, _column(both_rows, "--by", options.by))
+    answer_column = _column(both_rows, "--answer-column", options.answer_column)
     configs = [_config(call) for call in calls]
     require_one_tokenizer(configs[0].target, configs[1].target)
     engines = [Engine(config) for config in configs]
@@ -42,7 +46,7 @@ def run(calls: list[Call], options: CompareOptions) -> int:
     turn = TURN_BATCHES * max(config.step_size.sequences for config in configs)
     pairs = list(
         tqdm(
-            _generate(engines, groups, turn, options.answer_column),
+            _generate(engines, groups, turn, answer_column),
             "generating",
             len(both_rows),
             disable=None,
@@ -76,17 +80,21 @@ def _read(call: Call) -> list[InputRow]:
         return list(rows)
 
 
-def _grouped(both_rows: list[RowTwice], options: CompareOptions) -> dict[str, list[RowTwice]]:
-    if not both_rows:
-        raise InputError(f"{options.input}: there are no rows to compare")
-    columns = dict.fromkeys(name for row, _ in both_rows for name in row.extra)
-    for flag, name in {"--by": options.by, "--answer-column": options.answer_column}.items():
-        if name is not None and name not in columns:
-            shown = ", ".join(map(repr, columns)) or "none"
-            raise InputError(f"{flag} {name} is not among the rows' other columns: {shown:.300}")
+def _column(both_rows: list[RowTwice], flag: str, name: str | None) -> str | None:
+    """As the rows spell it."""
+    columns = dict.fromkeys(column for row, _ in both_rows for column in row.extra)
+    if name is None or name in columns:
+        return name
+    if len(alike := [each for each in columns if name_key(each) == name_key(name)]) != 1:
+        shown = ", ".join(map(repr, columns)) or "none"
+        raise InputError(f"{flag} {name} is not among the rows' other columns: {shown:.300}")
+    return alike[0]
+
+
+def _grouped(both_rows: list[RowTwice], by: str | None) -> dict[str, list[RowTwice]]:
     groups = defaultdict(list)
     for both in both_rows:
-        value = both[0].extra.get(options.by) if options.by else None
+        value = both[0].extra.get(by) if by else None
         groups["" if value is None else str(value)].append(both)
     return groups
 

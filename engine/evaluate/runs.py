@@ -66,6 +66,13 @@ def _meaning(answer: object) -> object:
     """The same whatever the case, the outer spaces, or the layout of JSON."""
     text = (answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)).strip()
     try:
-        return json.loads(text.casefold(), parse_constant=str)
+        return json.loads(
+            text.casefold(), parse_int=_number, parse_float=_number, parse_constant=str
+        )
     except (ValueError, RecursionError):
         return text.casefold()
+
+
+def _number(text: str) -> tuple[float]:
+    """Wrapped, since Python holds 1 equal to true."""
+    return (json.loads(text),)

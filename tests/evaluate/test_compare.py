@@ -227,7 +227,7 @@ def test_a_users_text_stays_text_in_the_table_and_the_chart(compare, tmp_path):
         ("topp: 1", (), "b.yaml, line 1: unknown option topp"),
         ("model: {target}\nseed: 2", (), "seed is 1 in A and 2 in B"),
         (f"model: {tiny.DISTILGPT2}", (), "have different tokenizers"),
-        ("", ("--by", "Kind"), "--by Kind is not among the rows' other columns: 'kind'"),
+        ("", ("--by", "sort"), "--by sort is not among the rows' other columns: 'kind'"),
         ("quantize: int8", ("--quantize", "none"), "over --against's own, so they do not differ"),
         ("", ("--limit", 0), "no rows to compare"),
         ("max_model_len: 2", (), "every row failed; the first: in B: the prompt is too long"),
@@ -295,3 +295,9 @@ def test_accuracy_is_counted_against_a_column_of_right_answers(compare):
     ]
     assert "all       6      33.3%  50.0%  2" in compare("", *flags, rows=rows).out
     assert "--answer-column right is not among" in compare("", *flags).err
+
+
+def test_a_column_is_found_in_any_case_and_1_is_not_true(compare):
+    rows = [{"prompt": "a", "Right One": answer} for answer in (True, 1, 1.0, 0)]
+    flags = ["--choices", "1", "--answer-column", "right_one", "--by", "right-one", "--json"]
+    assert json.loads(compare("", *flags, rows=rows).out)["overall"]["accuracy"] == [0.5, 0.5]

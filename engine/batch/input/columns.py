@@ -58,11 +58,11 @@ class Columns:
             aliases = {"prompt": named} if named else {}
             self._prompts = {name: aliases.get(name, name) for name in self.template.names}
         elif named:
-            self._prompts = {_key(named): named}
+            self._prompts = {name_key(named): named}
         else:
             self._prompts = {name: name for name in PROMPT_FIELDS}
         self._id = options.id_column or "id"
-        taken = {_key(name) for name in [self._id, *self._prompts.values()]}
+        taken = {name_key(name) for name in [self._id, *self._prompts.values()]}
         declared = [*SamplingParams.declared(), *CHAT_SETTINGS]
         self._declared = [name for name in declared if name not in {*taken, *data_columns}]
         self._settings = self._declared if options.reads_settings else []
@@ -72,19 +72,19 @@ class Columns:
         self.roles = functools.lru_cache(64)(self._roles)
 
     def has_prompt(self, names: Collection[str]) -> bool:
-        keys = set(map(_key, set(names)))
-        found = (_key(name) in keys for name in self._prompts.values())
+        keys = set(map(name_key, set(names)))
+        found = (name_key(name) in keys for name in self._prompts.values())
         return all(found) if self.template else any(found)
 
     def has_id(self, names: Collection[str]) -> bool:
-        return _key(self._id) in map(_key, names)
+        return name_key(self._id) in map(name_key, names)
 
     def is_unread_setting(self, name: str) -> bool:
         """Whether it is named like an option, and is data though nobody said so."""
-        if _key(name) in self._data_columns:
+        if name_key(name) in self._data_columns:
             return self._options.reads_settings
-        is_unasked = self._options.row_settings is None and _key(name) not in self._settings
-        return is_unasked and _key(name) in self._declared
+        is_unasked = self._options.row_settings is None and name_key(name) not in self._settings
+        return is_unasked and name_key(name) in self._declared
 
     def misnamed(self, names: Iterable[str]) -> str | None:
         """A message on those that are no settings, but look as if they were meant to be."""
@@ -95,7 +95,7 @@ class Columns:
         )
 
     def _likely_option(self, name: str) -> str | None:
-        if not self._settings or (key := _key(name)) in self._read:
+        if not self._settings or (key := name_key(name)) in self._read:
             return None
         long_enough = (each for each in self._settings if len(each) > 7)  # `choice` is no typo
         close = difflib.get_close_matches(key, long_enough, n=1, cutoff=0.88)
@@ -104,12 +104,12 @@ class Columns:
 
     def missing(self, names: Collection[str]) -> str | None:
         """What the job asks for that is not among `names`."""
-        options, keys = self._options, set(map(_key, names))
+        options, keys = self._options, set(map(name_key, names))
         asked = [("--id-column", options.id_column), ("--prompt-column", options.prompt_column)]
         if self.template:
             asked += [("--template", name) for name in self._prompts.values()]
         for flag, name in asked:
-            if name and _key(name) not in keys:
+            if name and name_key(name) not in keys:
                 close = difflib.get_close_matches(name, list(names)[:1000], n=1)
                 hint = f" (did you mean {close[0]!r}?)" if close else ""
                 if flag == "--template" and not close:
@@ -127,7 +127,7 @@ class Columns:
         names, seen = [], set()
         for number, name in enumerate(header, 1):
             if name and name in seen:
-                if _key(name) in self._read:
+                if name_key(name) in self._read:
                     raise self._two_of(name, name)
                 name = f"{name} (column {number})"
             names.append(name)
@@ -137,12 +137,12 @@ class Columns:
     def _roles(self, names: tuple[str, ...]) -> Roles:
         by_key = defaultdict(list)
         for name in names:
-            by_key[_key(name)].append(name)
+            by_key[name_key(name)].append(name)
 
         def find(wanted: dict[str, str]) -> dict[str, str]:
             found = {}
             for role, name in wanted.items():
-                alike = by_key.get(_key(name), [])
+                alike = by_key.get(name_key(name), [])
                 if len(alike) > 1 and name not in alike:
                     raise self._two_of(*alike[:2])
                 if alike:
@@ -156,16 +156,16 @@ class Columns:
 
     def _two_of(self, first: str, second: str) -> InputError:
         remedy = "give --no-row-settings"
-        if _key(first) not in self._settings:
+        if name_key(first) not in self._settings:
             remedy = "spell the right one exactly in --prompt-column, --id-column or --template"
         names = f"{reprlib.repr(first)} and {reprlib.repr(second)}"
-        can_choose = first != second or _key(first) in self._settings
+        can_choose = first != second or name_key(first) in self._settings
         return InputError(
             f"two columns have one name, {names}; rename one" + f", or {remedy}" * can_choose
         )
 
 
-def _key(name: str) -> str:
+def name_key(name: str) -> str:
     """The same for `Max Tokens `, `max-tokens` and `max_tokens`."""
     text = unicodedata.normalize("NFKC", name[:_LONGEST_NAME]).casefold()
     return re.sub(r"[\s_-]+", "_", text.replace("\ufeff", "").strip())
