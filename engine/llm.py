@@ -41,7 +41,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._seeds = request_seeds(SamplingParams(seed=options.pop("seed", None)).seed)
         self._request_ids = itertools.count()
-        options = without_vllm_keywords(options)
+        options = _not_sampling(without_vllm_keywords(options))
         self._chat_options = ChatOptions.pick(options)
         own = {name: options[name] for name in options.keys() - vars(self._chat_options).keys()}
         config = EngineConfig(EngineOptions().changed(own | {"model": os.fspath(model)}))
@@ -95,7 +95,7 @@ class LLM:
         if conversations is not None and messages is not None:
             raise TypeError("chat takes conversations or messages, and not both")
         given = _several(conversations if messages is None else messages, is_message)
-        own = self._chat_options.overridden(without_vllm_keywords(options))
+        own = self._chat_options.overridden(_not_sampling(without_vllm_keywords(options)))
         return self._run([Conversation(x, None, own) for x in given], sampling_params, use_tqdm)
 
     def stream(
@@ -110,7 +110,7 @@ class LLM:
         """
         given: object = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(given, list | tuple) and any(map(is_message, given)):
-            given = Conversation(given, None, self._chat_options.overridden(options))
+            given = Conversation(given, None, self._chat_options.overridden(_not_sampling(options)))
         elif options:
             raise TypeError(f"{min(options)} goes with messages, and not with a plain prompt")
         params = SamplingParams() if sampling_params is None else sampling_params
@@ -187,6 +187,12 @@ class LLM:
             text = self._engine.requests.vocabulary.decode(result.prompt_token_ids)
         shown = text if isinstance(text, str) else None
         return replace(result, prompt=shown, request_id=str(next(self._request_ids)))
+
+
+def _not_sampling(options: dict[str, Any]) -> dict[str, Any]:
+    if misplaced := options.keys() & SamplingParams.declared().keys():
+        raise TypeError(f"{min(misplaced)} goes in SamplingParams")
+    return options
 
 
 def _is_token_id(value: object) -> bool:

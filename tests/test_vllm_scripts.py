@@ -159,3 +159,17 @@ def test_a_bar_shows_on_a_terminal(plain, capsys, monkeypatch, is_terminal, use_
     plain.generate(["a", [-1], "b"], SHORT, use_tqdm=use_tqdm)
     out, err = capsys.readouterr()
     assert (out, "3/3" in err, bool(err)) == ("", is_shown, is_shown)
+
+
+def test_a_sampling_option_in_the_wrong_place_is_sent_to_sampling_params(plain, target):
+    with pytest.raises(TypeError, match="max_tokens goes in SamplingParams"):
+        LLM(target, max_tokens=3)
+    for method in (plain.chat, plain.stream):
+        with pytest.raises(TypeError, match="temperature goes in SamplingParams"):
+            method(reciting.CHAT, temperature=1)
+
+
+def test_a_prompt_that_fills_the_cache_is_not_told_to_lower_max_tokens(target):
+    llm = tiny.load(target, kv_cache_tokens=64)
+    errors = [result.error for result in llm.generate([[5] * 60, [5] * 64], SHORT)]
+    assert "lower max_tokens" in errors[0] and "shorten the prompt" in errors[1]

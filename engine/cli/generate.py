@@ -53,8 +53,9 @@ def _prompt_text(call: Call) -> str | None:
     if os.isatty(0) and call.command.wants_chat:
         return None
     if not (text := read_prompt(encoding) if is_piped() else ""):
+        cause = "standard input is empty; " * is_piped()
         raise InputError(
-            "give either --prompt or --input, pipe a prompt in, or --chat on a terminal"
+            f"{cause}give either --prompt or --input, pipe a prompt in, or --chat on a terminal"
         )
     return text
 

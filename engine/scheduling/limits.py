@@ -40,9 +40,10 @@ class Capacity:
         if max_tokens is not None and max_tokens <= room:
             limit = Limit(max_tokens)
         if prompt + (least := 1 if max_tokens is None else limit.tokens) > self.cache_tokens:
+            remedy = "lower max_tokens" if prompt < self.cache_tokens else "shorten the prompt"
             raise InputError(
                 f"a prompt of {prompt} tokens and {least} more can never fit the cache "
-                f"of {self.cache_tokens}; lower max_tokens or raise kv_cache_tokens"
+                f"of {self.cache_tokens}; {remedy} or raise kv_cache_tokens"
             )
         if (cached := self.cache_tokens - prompt) < limit.tokens:
             limit = Limit(

@@ -110,6 +110,7 @@ def test_what_a_response_cannot_honour_fails_its_row_by_name(job, target):
         "input_image": {"input": image},
         "item 1 of input": {"input": ["Hi"]},
         "input must be": {"input": None},
+        "a list of items, not []": {"input": []},
         "web_search": {"tools": [{"type": "web_search"}]},
         "truncation": {"truncation": "auto"},
         "text.colour": {"text": {"colour": 1}},

@@ -112,4 +112,4 @@ def test_a_piped_prompt_needs_no_flag(capfd, monkeypatch, target, text):
         assert (done.status, done.out) == (0, run(capfd, *flags, "--prompt", "Hi").out)
         assert re.search(rf"^{done.out} [01]\.\d+, (yes|no) 0\.\d+$", done.err, re.MULTILINE)
     else:
-        assert (done.status, "pipe a prompt in" in done.err) == (2, True)
+        assert (done.status, "standard input is empty" in done.err) == (2, True)

@@ -103,8 +103,8 @@ def _messages(given: object) -> list[Any]:
     """Calls join the assistant's message before them. An earlier thought is not shown again."""
     if isinstance(given, str):
         return [{"role": "user", "content": given}]
-    if not isinstance(given, list):
-        raise InputError(f"input must be text or a list, not {reprlib.repr(given)}")
+    if not (isinstance(given, list) and given):
+        raise InputError(f"input must be text or a list of items, not {reprlib.repr(given)}")
     messages: list[dict[str, Any]] = []
     for number, item in enumerate(given, 1):
         match item.get("type", "message") if isinstance(item, dict) else None:
