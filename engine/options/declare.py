@@ -3,7 +3,7 @@
 import copy
 import difflib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
@@ -54,8 +54,7 @@ class Options:
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """As `dataclasses.replace`, but it checks only the changes: a list may be long."""
-        if strangers := changes.keys() - self.declared().keys():
-            raise TypeError(unknown_option(min(strangers), self.declared()))
+        require_known(changes, self.declared())
         other = copy.copy(self)
         other._set(changes)
         return other
@@ -84,6 +83,11 @@ class Options:
 
 def by_name(groups: Iterable[type[Options]]) -> dict[str, Option]:
     return {name: each for group in groups for name, each in group.declared().items()}
+
+
+def require_known(keywords: Iterable[str], known: Collection[str]) -> None:
+    if strangers := [name for name in keywords if name not in known]:
+        raise TypeError(unknown_option(min(strangers), known))
 
 
 def unknown_option(name: str, known: Iterable[str]) -> str:

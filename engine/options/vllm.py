@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from engine.errors import warn
-from engine.options.declare import Options, unknown_option
+from engine.options.declare import Options, require_known
 
 Group = TypeVar("Group", bound=Options)
 
@@ -119,8 +119,7 @@ def as_in_vllm(group: type[Group]) -> type[Group]:
     @functools.wraps(plain)
     def init(self: Options, **keywords: Any) -> None:
         own = without_vllm_keywords(keywords)
-        if strangers := own.keys() - self.declared().keys():
-            raise TypeError(unknown_option(min(strangers), self.declared()))
+        require_known(own, self.declared())
         plain(self, **own)
 
     def assign(self: Options, name: str, value: Any) -> None:

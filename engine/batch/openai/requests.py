@@ -68,7 +68,7 @@ def fill(row: InputRow, fields: Mapping[str, Any], command: CommandOptions) -> N
     body = _open_envelope(row, fields)
     _drop_unused(body, str(row.endpoint))
     if row.endpoint == RESPONSES:
-        body = responses_api.as_chat(body)
+        body = _set_fields(responses_api.as_chat(body))
         _drop_unused(body, CHAT)
     settings = _take_seed(body) | _take_max_tokens(body) | _take_format(body)
     if row.endpoint != COMPLETIONS:

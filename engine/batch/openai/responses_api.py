@@ -40,7 +40,7 @@ def as_chat(body: dict[str, Any]) -> dict[str, Any]:
             chat["response_format"] = other
     if isinstance(chat.get("tools"), list):
         chat["tools"] = [*map(_nested_tool, chat["tools"])]
-    return {name: value for name, value in chat.items() if value is not None}
+    return chat
 
 
 def response_body(row: InputRow, result: Result, name: str, model: str) -> dict[str, Any]:

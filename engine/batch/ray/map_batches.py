@@ -13,7 +13,7 @@ from engine.batch.worker import Worker
 from engine.errors import warn
 from engine.options.call import Call
 from engine.options.chat import ChatOptions
-from engine.options.declare import by_name, unknown_option
+from engine.options.declare import by_name, require_known
 from engine.options.engine import EngineOptions
 from engine.options.sampling import SamplingParams
 from engine.options.seeds import random_seed, row_seed
@@ -28,8 +28,7 @@ class RayWorker:
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         self._call = call = Call.pick(options | {"model": fspath(model)})
         known = by_name([EngineOptions, SamplingParams, ChatOptions]).keys() | _ROW_OPTIONS
-        if strangers := options.keys() - known:
-            raise TypeError(unknown_option(min(strangers), known))
+        require_known(options, known)
         self._rows = RowMaker(call)
 
     def __call__(self, batch: Any) -> Any:
