@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from engine.batch.input.source import read_prompt
 from engine.batch.output.state import companions
 from engine.console import SOME_FAILED, quiet_transformers, status_of
 from engine.errors import InputError
@@ -47,16 +46,18 @@ def _run(arguments: Sequence[str], prog: str) -> int:
 
 def _prompt_text(call: Call) -> str | None:
     """None for a chat on a terminal."""
+    from engine.batch.input.source import read_prompt  # here, so that --help does not wait for it
+
     given, encoding = call.command.prompt, call.input.encoding
     if given is not None:
         return read_prompt(encoding) if given == "-" else given
     if os.isatty(0) and call.command.wants_chat:
         return None
-    if not (text := read_prompt(encoding) if is_piped() else ""):
-        cause = "standard input is empty; " * is_piped()
-        raise InputError(
-            f"{cause}give either --prompt or --input, pipe a prompt in, or --chat on a terminal"
-        )
+    remedy = "give either --prompt or --input, pipe a prompt in, or --chat on a terminal"
+    if not is_piped():
+        raise InputError(remedy)
+    if not (text := read_prompt(encoding)):
+        raise InputError(f"standard input is empty; {remedy}")
     return text
 
 
