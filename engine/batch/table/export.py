@@ -30,8 +30,12 @@ def check_table(path: Path, sources: list[str], output: str) -> None:
 
 def foresee_table(call: Call, reader: RowReader) -> None:
     """Only a warning, since a row may yet bring the column."""
-    if lost := _lost(call, find_columns([], reader.names, call.sampling, OWN)):
-        warn(f"{lost} seems to lack; move that file away before the job ends")
+    path, columns = Path(str(call.job.table)), find_columns([], reader.names, call.sampling, OWN)
+    if not call.job.overwrite and (lost := _lost_columns(path, columns)):
+        warn(
+            f"--table {path} has the column {min(lost)!r:.80}, which the new table seems to "
+            "lack; move that file away before the job ends"
+        )
 
 
 def write_table(call: Call, reader: RowReader, records: Callable[[], Iterable[bytes]]) -> None:
@@ -44,8 +48,11 @@ def write_table(call: Call, reader: RowReader, records: Callable[[], Iterable[by
     output = call.command.output
     kept = f"; {output} has the results, and the same command tries again" * (not is_stream(output))
     try:
-        if lost := _lost(call, columns):
-            raise InputError(f"{lost} would lose, so move that file away{kept}")
+        if not call.job.overwrite and (lost := _lost_columns(path, columns)):
+            raise InputError(
+                f"--table {path} has the column {min(lost)!r:.80}, which the new table would "
+                f"lose, so move that file away{kept}"
+            )
         if _is_csv(path):
             csv_file.write(new, columns, rows)
         else:
@@ -60,13 +67,11 @@ def write_table(call: Call, reader: RowReader, records: Callable[[], Iterable[by
             new.unlink()
 
 
-def _lost(call: Call, columns: list[Column]) -> str | None:
-    """Names a column that only an earlier table has: someone may have added notes."""
-    path = Path(str(call.job.table))
-    earlier = _kind(path).column_names(path) if path.exists() and not call.job.overwrite else []
-    if lost := {*earlier} - {*map(_kind(path).name_of, columns)}:
-        return f"--table {path} has the column {min(lost)!r:.80}, which the new table"
-    return None
+def _lost_columns(path: Path, columns: list[Column]) -> set[str]:
+    """Those that only an earlier table has: someone may have added notes."""
+    kind = _kind(path)
+    earlier = kind.column_names(path) if path.exists() else []
+    return {*earlier} - {*map(kind.name_of, columns)}
 
 
 def _kind(path: Path) -> ModuleType:
