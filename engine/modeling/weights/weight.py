@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from safetensors import safe_open
@@ -15,13 +15,23 @@ _ENCODINGS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16
 _CHUNK_NUMBERS = 4 << 20
 
 
+class Quantized(NamedTuple):
+    """A matrix as GGUF stores it. `rows` reads the blocks of some rows, as [rows, bytes]."""
+
+    type: str  # as ggml names it, such as Q4_K
+    rows: Callable[[slice], Tensor]
+    # Where columns are stored in another order: which 32 of the weight's each stored 32 are.
+    column_order: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """`rows` reads some of its rows, in `encoding`."""
+    """`rows` reads some of its rows, in `encoding`. `quantized` has the same values."""
 
     shape: tuple[int, ...]
     encoding: torch.dtype
     rows: Callable[[slice], Tensor]
+    quantized: Quantized | None = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
@@ -40,7 +50,9 @@ class Weight:
 
     def narrowed(self, dtype: torch.dtype) -> "Weight":
         encoding = narrowed(self.encoding, dtype)
-        return Weight(self.shape, encoding, lambda part: self.rows(part).to(encoding))
+        return Weight(
+            self.shape, encoding, lambda part: self.rows(part).to(encoding), self.quantized
+        )
 
     def equals(self, other: "Weight") -> bool:
         return self is other or (
