@@ -9,7 +9,8 @@ from typing import Any, Self
 import torch
 
 from engine.errors import InputError, one_line, restated, warn
-from engine.modeling.backends.base import LoadConfig, Model
+from engine.modeling.adapter_base import base_and_adapter
+from engine.modeling.backends.base import LoadConfig, Model, Source
 from engine.modeling.backends.choice import check_backend, choose_backend
 from engine.modeling.config import (
     context_of,
@@ -21,8 +22,9 @@ from engine.modeling.config import (
     resize_vocabulary,
     sampling_defaults,
 )
+from engine.modeling.gguf.files import GgufFiles
+from engine.modeling.gguf.model import GgufModel
 from engine.modeling.hub import ModelFiles
-from engine.modeling.weights.adapter_base import base_and_adapter
 from engine.modeling.weights.lora import Adapter
 from engine.system.native import UnavailableError
 
@@ -50,20 +52,27 @@ class Checkpoint:
                 self.label += f" (an adapter of {files.source})"
             self._files = files
             self._adapter = Adapter(tuned, load.dtype == torch.float32) if tuned else None
-            self._config = config = read_config(files)
+            # A fine-tune's own tokenizer and settings come first.
+            tuned_tokenizer = tuned if tuned and tuned.has_tokenizer else None
+            self._tokenizer_files = _tokenizer_files(tokenizer) if tokenizer else tuned_tokenizer
+            self._own_tokenizer = tuned_tokenizer or files
+            self._source = source = self._open(files)
+            if isinstance(source, GgufModel):
+                config, written = source.config, source.generation_config
+            else:
+                config, written = read_config(source), source.read_json("config.json")
+            self._config = config
             if self._adapter and (size := self._adapter.vocab_size):
                 resize_vocabulary(config.get_text_config(), size)
-            # A fine-tune's own tokenizer and settings come first.
-            self._own_tokenizer = tuned if tuned and tuned.has_tokenizer else files
-            self._tokenizer_files = (
-                _tokenizer_files(tokenizer) if tokenizer else self._own_tokenizer
-            )
             self.tokenizer = self.read_tokenizer()
-            newest = tuned if tuned and tuned.has("generation_config.json") else files
-            self.generation_config = generation = read_generation_config(newest)
+            newest = tuned if tuned and tuned.has("generation_config.json") else source
+            generation = (
+                written if isinstance(newest, GgufModel) else read_generation_config(newest)
+            )
+            self.generation_config = generation
             # Beside a tower, it may stand in the text model's config alone.
             config.dtype = config.dtype or config.get_text_config().dtype
-            ends, starts = end_and_start_ids(files, config, generation, self.tokenizer)
+            ends, starts = end_and_start_ids(written, config, generation, self.tokenizer)
             self.own_context = context_of(text := config.get_text_config(), None)
             if role == "model":  # a draft's limit is the model's, and nobody's choice
                 lengthen_rope(text, limit)
@@ -89,6 +98,15 @@ class Checkpoint:
         self.bos_token_id = next((token for token in starts if 0 <= token < self.vocab_size), None)
 
     @property
+    def is_gguf(self) -> bool:
+        return isinstance(self._source, GgufModel)
+
+    @property
+    def stored_bytes(self) -> int | None:
+        """What the weights take in a GGUF file. Those of safetensors may not be fetched yet."""
+        return self._source.stored_bytes if isinstance(self._source, GgufModel) else None
+
+    @property
     def cache_number_bytes(self) -> int:
         return self._load.arithmetic(self._config.dtype).itemsize
 
@@ -110,23 +128,36 @@ class Checkpoint:
 
     def tokenizer_revision(self) -> str | None:
         """None for the model's own, which `revision` covers."""
-        files = self._tokenizer_files
-        return None if files.folder.samefile(self._own_tokenizer.folder) else files.revision()
+        files, own = self._tokenizer_files, self._own_tokenizer
+        if files is None or (isinstance(own, ModelFiles) and files.folder.samefile(own.folder)):
+            return None
+        return files.revision()
 
     def read_tokenizer(self, **how: Any) -> Any:
-        return read_tokenizer(self._tokenizer_files, self._config, **how)
+        if isinstance(source := self._tokenizer_files or self._source, GgufModel):
+            return source.read_tokenizer(**how) if how else source.tokenizer
+        return read_tokenizer(source, self._config, **how)
 
     def fetch_weights(self) -> None:
         with self._explaining("cannot load"):
-            self._files.fetch_weights()
+            self._source.fetch_weights()
 
     def load(self) -> Model:
         """Where the weights and the config disagree, it runs as in Transformers, and says so."""
         with self._explaining("cannot load"):
-            model, conflicts = self.backend.load(self._files, self._adapter)
+            model, conflicts = self.backend.load(self._source, self._adapter)
         if not self._is_copy:
             self._report(*conflicts)
         return model
+
+    def _open(self, files: ModelFiles | GgufFiles) -> Source:
+        if isinstance(files, ModelFiles):
+            return files
+        if self._load.backend == "transformers":
+            raise InputError(
+                "it is a GGUF file, and model_backend transformers loads only safetensors"
+            )
+        return GgufModel(files.paths, with_tokenizer=self._tokenizer_files is None)
 
     def _report(self, unread: list[str], is_untied: bool) -> None:
         if names := sorted(name for name in unread if not _TABLES.search(name)):

@@ -49,10 +49,12 @@ def read_generation_config(files: ModelFiles) -> dict[str, Any]:
 
 
 def end_and_start_ids(
-    files: ModelFiles, config: Any, generation: dict[str, Any], tokenizer: Any
+    written: dict[str, Any], config: Any, generation: dict[str, Any], tokenizer: Any
 ) -> tuple[list[int], list[int]]:
-    """A fine-tune often updates only one of the files that name an end token, so all count."""
-    written = files.read_json("config.json")
+    """A fine-tune often updates only one of the files that name an end token, so all count.
+
+    `written` is the model's config as its file has it.
+    """
     sources = [generation, written, written.get("text_config") or {}]
 
     def ids(key: str) -> list[int]:

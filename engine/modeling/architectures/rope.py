@@ -9,6 +9,7 @@ from engine.modeling.ops import Angles
 
 # LongRoPE takes its short factors. config.py sees to it that those hold for the whole context.
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+DIVISORS = "frequency_divisors"  # a GGUF file may add these to a scheme, one for each frequency
 
 
 def rope_schemes(config: Any) -> list[dict[str, Any]]:
@@ -37,6 +38,9 @@ def angles_of(config: Any, layer_type: str, head_size: int) -> Angles:
     if rope["rope_type"] == "default":
         size = int(head_size * (rope.get("partial_rotary_factor") or 1))
         exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
-        return Angles((1 / rope["rope_theta"] ** exponents).tolist(), 1)
-    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, **own)
+        frequencies, scale = 1 / rope["rope_theta"] ** exponents, 1
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, **own)
+    if DIVISORS in rope:
+        frequencies = frequencies / torch.tensor(rope[DIVISORS], dtype=torch.float32)
     return Angles(frequencies.tolist(), scale)

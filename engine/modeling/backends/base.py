@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engine.modeling.cache_spec import CacheSize, CacheSpec
 from engine.modeling.forward_batch import STEP_SIZES, ForwardBatch, StepSize
+from engine.modeling.gguf.model import GgufModel
 from engine.modeling.hub import ModelFiles
 from engine.modeling.kv_cache import KVCache
 from engine.modeling.logprobs import LogprobTable, logprob_table
@@ -17,6 +18,7 @@ from engine.modeling.weights.weight import narrowed
 
 # The logits of the batch's `logit_indices`, as wide as the model's head.
 Model = Callable[[ForwardBatch, KVCache], Tensor]
+Source = ModelFiles | GgufModel  # of the weights
 
 
 class LoadConfig(NamedTuple):
@@ -45,7 +47,7 @@ class Backend(Protocol):
     weight_bytes: int
     multiplies_in_torch: bool  # so torch needs its threads
 
-    def load(self, files: ModelFiles, adapter: Adapter | None) -> tuple[Model, Conflicts]: ...
+    def load(self, files: Source, adapter: Adapter | None) -> tuple[Model, Conflicts]: ...
 
     def kv_cache(self, size: CacheSize) -> KVCache: ...
 

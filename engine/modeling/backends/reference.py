@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.modeling import ops
-from engine.modeling.backends.base import Backend, LoadConfig, Model
+from engine.modeling.backends.base import Backend, LoadConfig, Model, Source
 from engine.modeling.backends.tensors import tensors_on
 from engine.modeling.cache_spec import CacheSize, CacheSpec
 from engine.modeling.forward_batch import ForwardBatch
 from engine.modeling.graph import Graph
-from engine.modeling.hub import ModelFiles
 from engine.modeling.kv_cache import KVCache
 from engine.modeling.recurrent_state import with_earlier_inputs
 from engine.modeling.weights.loader import Conflicts, open_weights
@@ -37,7 +36,7 @@ class ReferenceBackend(Backend):
         self.vocab_size, self.cache_spec = graph.outputs[0].width, graph.cache_spec
         self.weight_bytes = graph.parameters * self._arithmetic.itemsize
 
-    def load(self, files: ModelFiles, adapter: Adapter | None) -> tuple[Model, Conflicts]:
+    def load(self, files: Source, adapter: Adapter | None) -> tuple[Model, Conflicts]:
         weights, conflicts = open_weights(files.fetch_weights(), self._graph, self._dtype, adapter)
         interpreter = Interpreter(self._graph, weights, self._arithmetic, self._device)
         return lambda batch, cache: interpreter.run(batch, cache)[0], conflicts

@@ -1,6 +1,6 @@
 """Finds the weights that a graph names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from engine.modeling.graph import Graph, Part
 from engine.modeling.ops import WeightSpec
 from engine.modeling.weights.lora import Adapter
 from engine.modeling.weights.names import is_of_text_model, usual_name
+from engine.modeling.weights.views import select_rows, transposed
 from engine.modeling.weights.weight import Weight, stored_in
 
 
@@ -23,12 +24,19 @@ class Conflicts(NamedTuple):
 
 
 def open_weights(
-    paths: Sequence[Path], graph: Graph, dtype: torch.dtype, adapter: Adapter | None = None
+    source: Sequence[Path] | Mapping[str, Weight],
+    graph: Graph,
+    dtype: torch.dtype,
+    adapter: Adapter | None = None,
 ) -> tuple[dict[str, Weight], Conflicts]:
-    """As in Transformers, a tied pair may be stored under either name, and a prefix left out."""
+    """`source` is safetensors files, or weights by the names that those would give them.
+
+    As in Transformers, a tied pair may be stored under either name, and a prefix left out.
+    """
+    files = [source] if isinstance(source, Mapping) else [*map(stored_in, source)]
     wanted = {*graph.weights, *(part.whole for part in graph.parts.values())}
     stored, unread = {}, []
-    for key, weight in (each for path in paths for each in stored_in(path).items()):
+    for key, weight in (each for file in files for each in file.items()):
         name = usual_name(key)
         if (name := name if name in wanted else graph.prefix + name) in wanted:
             stored[name] = weight
@@ -41,8 +49,8 @@ def open_weights(
     if pair and not is_untied:
         stored |= dict.fromkeys(tied, pair[0])
     if adapter:
-        transposed = {name for name, spec in graph.weights.items() if spec.is_transposed}
-        stored |= adapter.merge(stored, transposed, () if is_untied else tied, graph.unused)
+        by_column = {name for name, spec in graph.weights.items() if spec.is_transposed}
+        stored |= adapter.merge(stored, by_column, () if is_untied else tied, graph.unused)
 
     weights = {
         x: _find(x, spec, graph, stored).narrowed(dtype) for x, spec in graph.weights.items()
@@ -59,10 +67,13 @@ def no_such_weight(name: str) -> InputError:
 def _find(name: str, spec: WeightSpec, graph: Graph, stored: dict[str, Weight]) -> Weight:
     if weight := stored.get(name):
         if weight.shape == (spec.shape[::-1] if spec.is_transposed else spec.shape):
-            return weight.viewed(spec.shape, torch.t) if spec.is_transposed else weight
+            return transposed(weight) if spec.is_transposed else weight
     elif (part := graph.parts.get(name)) and (weight := stored.get(part.whole)):
         if weight.shape != part.stored_shape:
             raise no_such_weight(part.whole)
+        if weight.quantized and len(weight.shape) == 2 and not part.is_transposed:
+            rows = torch.arange(weight.shape[0]).view(*part.shape[:-1], 1)
+            return select_rows(weight, rows[part.at].flatten())
         return weight.viewed(spec.shape, lambda whole: _cut(whole, part))
     raise no_such_weight(name)
 

@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from engine.modeling.backends.base import Backend, LoadConfig, Model
+from engine.modeling.backends.base import Backend, LoadConfig, Model, Source
 from engine.modeling.backends.cpu.kv_cache import CpuKVCache
 from engine.modeling.backends.cpu.matrix import INT8_BYTES, Packer
 from engine.modeling.backends.cpu.program import Program
 from engine.modeling.cache_spec import CacheSize
 from engine.modeling.forward_batch import ForwardBatch
 from engine.modeling.graph import Graph
-from engine.modeling.hub import ModelFiles
 from engine.modeling.kv_cache import KVCache
 from engine.modeling.weights.loader import Conflicts, open_weights
 from engine.modeling.weights.lora import Adapter
@@ -29,7 +28,7 @@ class CpuBackend(Backend):
         size = INT8_BYTES if load.quantization else narrowed(stated, self._dtype).itemsize
         self.weight_bytes = int(graph.parameters * size)
 
-    def load(self, files: ModelFiles, adapter: Adapter | None) -> tuple[Model, Conflicts]:
+    def load(self, files: Source, adapter: Adapter | None) -> tuple[Model, Conflicts]:
         weights, conflicts = open_weights(files.fetch_weights(), self._graph, self._dtype, adapter)
         arena = Arena()
         program = Program(self._graph, Packer(weights, self._quantization, arena))

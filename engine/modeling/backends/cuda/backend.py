@@ -2,14 +2,13 @@
 
 import torch
 
-from engine.modeling.backends.base import Backend, LoadConfig, Model
+from engine.modeling.backends.base import Backend, LoadConfig, Model, Source
 from engine.modeling.backends.cuda.graphs import GraphRunner, buckets
 from engine.modeling.backends.cuda.kv_cache import TritonKVCache
 from engine.modeling.backends.cuda.logprobs import logprob_table
 from engine.modeling.backends.cuda.program import Program
 from engine.modeling.cache_spec import CacheSize
 from engine.modeling.graph import Graph
-from engine.modeling.hub import ModelFiles
 from engine.modeling.kv_cache import KVCache
 from engine.modeling.logprobs import LogprobTable
 from engine.modeling.weights.loader import Conflicts, open_weights
@@ -25,7 +24,7 @@ class CudaBackend(Backend):
         self.vocab_size, self.cache_spec = graph.outputs[0].width, graph.cache_spec
         self.weight_bytes = graph.parameters * dtype.itemsize
 
-    def load(self, files: ModelFiles, adapter: Adapter | None) -> tuple[Model, Conflicts]:
+    def load(self, files: Source, adapter: Adapter | None) -> tuple[Model, Conflicts]:
         weights, conflicts = open_weights(files.fetch_weights(), self._graph, self._dtype, adapter)
         most = buckets(self._load.step_size)[-1]
         return Program(self._graph, weights, self._dtype, self._load.device, most), conflicts

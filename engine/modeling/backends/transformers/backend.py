@@ -9,7 +9,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from engine.errors import InputError
-from engine.modeling.backends.base import Backend, LoadConfig, Model
+from engine.modeling.backends.base import Backend, LoadConfig, Model, Source
 from engine.modeling.backends.cpu.abi import why_unusable
 from engine.modeling.backends.cpu.kv_cache import CpuKVCache
 from engine.modeling.backends.cuda.first_use import kv_cache_on
@@ -47,7 +47,8 @@ class TransformersBackend(Backend):
         has_experts = any(each.dim() > 2 for each in skeleton.parameters())  # stacks of matrices
         self.multiplies_in_torch = has_experts or not self._has_kernels
 
-    def load(self, files: ModelFiles, adapter: Adapter | None) -> tuple[Model, Conflicts]:
+    def load(self, files: Source, adapter: Adapter | None) -> tuple[Model, Conflicts]:
+        assert isinstance(files, ModelFiles)
         model, conflicts = self._read(files)
         if adapter:
             merge_into(model, adapter, self.vocab_size, self._stored)
