@@ -55,6 +55,9 @@ _GEMMA4_SPECIAL = (
     "<tool_response|>",
     '<|"|>',
 )
+# No key holds what is peculiar to Phi's tokenizers, and some files call the model a Llama. So each
+# is known by tokens of its own.
+_PHI3, _PHI4, _PHI4_MINI = "<|placeholder6|>", "<|dummy_85|>", {"<|tag|>", "<|/tool_call|>"}
 
 
 class GGUFTokenizer(TokenizersBackend):  # type: ignore[misc]
@@ -199,7 +202,9 @@ def _sentencepiece(vocabulary: _Vocabulary) -> Tokenizer:
         backend.normalizer = escape
     else:
         decoding.append(decoders.Strip(" ", left=1))
-        if _is_phi3(vocabulary):  # a space after each added token, and before a leading space too
+        if (
+            _PHI3 in vocabulary.ids
+        ):  # a space after each added token, and before a leading space too
             backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), escape])
         else:
             backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
@@ -232,37 +237,36 @@ def _merges_from_scores(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
         pieces |= dict.fromkeys(runs, float("-inf"))
     for run in runs:
         pieces[run] = pieces.pop(run, float("inf"))  # a user-defined piece comes before all others
+    known = set(pieces)  # quicker to search
     return [
         (left, right)
         for piece in sorted(pieces, key=pieces.__getitem__, reverse=True)
         for at in range(len(piece) - 1, 0, -1)
-        if (left := piece[:at]) in pieces and (right := piece[at:]) in pieces
+        if (right := piece[at:]) in known and (left := piece[:at]) in known
     ]
 
 
 def _added_tokens(vocabulary: _Vocabulary) -> list[AddedToken]:
-    tokens, types = vocabulary.tokens, vocabulary.types
-    special = {n: kind != _USER_DEFINED for n, kind in enumerate(types) if _NORMAL < kind < _BYTE}
-    # Older converters left some of these as normal or user-defined tokens.
-    markers = [*vocabulary.roles.values(), *vocabulary.end_token_ids()]
+    tokens, types, ids = vocabulary.tokens, vocabulary.types, vocabulary.ids
+    special = {n: kind != _USER_DEFINED for n, kind in enumerate(types) if _NORMAL < kind < _UNUSED}
+    # A filler is never text. Older converters left some of the others normal or user-defined.
+    markers = [n for n, kind in enumerate(types) if kind == _UNUSED]
+    markers += [*vocabulary.roles.values(), *vocabulary.end_token_ids()]
     if vocabulary.model == "gemma4":
-        markers += [vocabulary.ids[name] for name in _GEMMA4_SPECIAL if name in vocabulary.ids]
+        markers += [ids[name] for name in _GEMMA4_SPECIAL if name in ids]
     special |= {n: True for n in markers if types[n] != _BYTE and _MARKER.fullmatch(tokens[n])}
-    strips = _is_phi3(vocabulary)
     return [
-        AddedToken(
-            tokens[n],
-            special=is_special,
-            normalized=False,
-            rstrip=strips and tokens[n] not in ("<unk>", "<s>", "<|endoftext|>"),
-        )
+        AddedToken(tokens[n], special=is_special, normalized=False, **_strips(tokens[n], ids))
         for n, is_special in sorted(special.items())
     ]
 
 
-def _is_phi3(vocabulary: _Vocabulary) -> bool:
-    """No key says how its tokenizer differs from Llama 2's, and some files call it a Llama."""
-    return vocabulary.model == "llama" and "<|placeholder1|>" in vocabulary.ids
+def _strips(token: str, ids: Mapping[str, int]) -> dict[str, bool]:
+    """Phi's added tokens take in the white space beside them."""
+    if _PHI4 in ids:
+        return {"lstrip": True, "rstrip": True}
+    is_plain = token in ("<unk>", "<s>", "<|endoftext|>", "<|endofprompt|>")
+    return {"rstrip": not is_plain and (_PHI3 in ids or ids.keys() >= _PHI4_MINI)}
 
 
 def _chat_template(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
