@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING
 
-from engine.errors import InputError
+from engine.errors import InputError, one_line
 from engine.modeling.architectures.rope import DIVISORS
 from engine.modeling.gguf.rope import divisors, original_context, rope_by_layer_type, rope_scheme
 from engine.modeling.gguf.settings import MOST_HEAD_SIZE, MOST_TOKENS, Settings
@@ -21,13 +21,14 @@ Family = tuple[str, dict[str, Any]]  # a model_type, and the arguments of its co
 
 def config_of(file: Settings) -> Any:
     model_type, own = FAMILIES[file.architecture](file)
-    config = CONFIG_MAPPING[model_type](
-        vocab_size=file.tensor("token_embd.weight").shape[0],
-        tie_word_embeddings="output.weight" not in file.tensors,
-        dtype=_dtype(file),
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
-        **own,
-    )
+    own |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    own["vocab_size"] = file.tensor("token_embd.weight").shape[0]
+    own["tie_word_embeddings"] = "output.weight" not in file.tensors
+    try:
+        config = CONFIG_MAPPING[model_type](dtype=_dtype(file), **own)
+    except Exception as error:  # its validators' errors have no narrower class in common
+        cause = one_line(error.__cause__ or error)
+        raise InputError(f"its keys make no config of a {model_type}: {cause}") from error
     if found := divisors(file):  # only now, since Transformers warns of a key that it does not know
         rope = config.rope_parameters
         rope.get("full_attention", rope)[DIVISORS] = found
@@ -98,7 +99,10 @@ def _llama(file: Settings) -> Family:
         period = {"original_max_position_embeddings": original_context(file)}
         own["rope_parameters"] |= {"llama_4_scaling_beta": growth, **period}
         return "ministral3", own
-    return "llama", own | {"mlp_bias": _has(file, "ffn_down.bias")}
+    if (mlp_bias := _has(file, "ffn_down.bias")) or own["attention_bias"]:
+        return "llama", own | {"mlp_bias": mlp_bias}
+    # The same graph. Importing Llama's config takes two seconds and 50 MB, and Mistral's does not.
+    return "mistral", own | {"sliding_window": None}
 
 
 def _granite(file: Settings) -> Family:
@@ -132,13 +136,13 @@ def _qwen3_5(file: Settings) -> Family:
     value_heads = file.count("ssm.time_step_rank")
     own = _decoder(file) | {
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
+        "rope_parameters": {"partial_rotary_factor": 1.0} | rope_scheme(file),  # not a quarter
         "linear_conv_kernel_dim": file.count("ssm.conv_kernel"),
         "linear_num_key_heads": file.count("ssm.group_count"),
         "linear_key_head_dim": file.count("ssm.state_size", most=MOST_HEAD_SIZE),
         "linear_num_value_heads": value_heads,
         "linear_value_head_dim": file.count("ssm.inner_size", least=value_heads) // value_heads,
     }
-    own["rope_parameters"].setdefault("partial_rotary_factor", 1.0)  # Transformers' is a quarter
     if file.architecture == "qwen35":
         return "qwen3_5_text", own
     shared = {"shared_expert_intermediate_size": file.count("expert_shared_feed_forward_length")}
@@ -176,6 +180,8 @@ def _gemma4(file: Settings) -> Family:
     kinds, inner = own["layer_types"], file.per_layer("feed_forward_length")
     if kinds[-1] != "full_attention":
         raise InputError("its last layer has a sliding window, which Gemma 4's cannot")
+    if 0 in kv_heads:
+        raise InputError(f"its layer {kv_heads.index(0)} has no key heads")
     first_full = f"blk.{kinds.index('full_attention')}"
     own |= {
         "head_dim": file.count("attention.key_length_swa", most=MOST_HEAD_SIZE),

@@ -107,7 +107,7 @@ def _paths(folder: Path, name: str) -> list[Path]:
 
 def _in_folder(folder: Path) -> list[str]:
     """Publishers give each large split model a folder of its own."""
-    paths = (path for depth in ("*", "*/*") for path in folder.glob(depth))
+    paths = (path for depth in ("*", "*/*") for path in folder.glob(f"{depth}.[gG][gG][uU][fF]"))
     return [path.relative_to(folder).as_posix() for path in paths]
 
 

@@ -8,7 +8,7 @@ from engine.errors import InputError
 from engine.modeling.gguf.header import Header
 from engine.modeling.gguf.tensor import FLOATS, StoredTensor
 
-# Several times those of any published model. A graph's size follows from them.
+# Several times those of any published model. The experts are those of all layers together.
 MOST_LAYERS, MOST_EXPERTS, MOST_HEAD_SIZE, MOST_WIDTH = 512, 1 << 17, 1 << 12, 1 << 20
 MOST_TOKENS = (1 << 31) - 1
 
@@ -28,6 +28,9 @@ class Settings:
         head_size = self.hidden // self.heads
         self.head_size = self.count("attention.key_length", head_size, most=MOST_HEAD_SIZE)
         self.experts = self.count("expert_count", 0, least=0, most=MOST_EXPERTS // self.layers)
+        if self.experts:  # a graph of too many would take seconds to build, before it is checked
+            stacked = self.tensor(f"blk.{self.layers - 1}.ffn_down_exps.weight").shape[0]
+            self._checked("expert_count", None, lambda x: x == stacked, f"{stacked}, as stored")
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._metadata.get(f"{self.architecture}.{key}", default)

@@ -96,4 +96,6 @@ class StoredTensor(NamedTuple):
 def type_name(number: int) -> str:
     import gguf
 
-    return {int(each): each.name for each in gguf.GGMLQuantizationType}.get(number, str(number))
+    return {int(each): str(each.name) for each in gguf.GGMLQuantizationType}.get(
+        number, str(number)
+    )
