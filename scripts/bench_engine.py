@@ -11,8 +11,17 @@ from typing import Any
 import torch
 import yaml
 from bench.common import machine
-from bench.engine import busy, contenders, families, memory, speed
-from bench.engine.inputs import read_questions
+from bench.engine import (
+    busy,
+    cold_start,
+    contenders,
+    families,
+    four_bits,
+    memory,
+    perplexity,
+    speed,
+)
+from bench.engine.inputs import read_questions, read_windows
 from bench.engine.job import TEMPERATURE, TOP_P
 from bench.engine.models import Model
 from bench.engine.plan import Plan
@@ -22,6 +31,15 @@ from engine.errors import InputError, one_line
 from engine.options.declare import unknown_option
 from engine.options.engine import EngineOptions
 
+GGUF_SUITES = {
+    "gguf-one": four_bits.one,
+    "gguf-prompt": four_bits.prompt,
+    "gguf-batch": four_bits.batch,
+    "gguf-long": four_bits.long,
+    "gguf-start": cold_start.suite,
+    "gguf-memory": four_bits.peak_memory,
+    "gguf-perplexity": perplexity.suite,
+}
 SUITES = {
     "one": speed.one,
     "ngram": speed.ngram,
@@ -32,8 +50,10 @@ SUITES = {
     "busy": busy.suite,
     "memory": memory.suite,
     "families": families.suite,
+    **GGUF_SUITES,
 }
-NEED_PROMPTS = {"file-one", "file-batch"}
+NEEDS = {"file-one": "prompts", "file-batch": "prompts", "gguf-perplexity": "text"}
+LARGEST = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 STAND_INS = "openai-community/gpt2-medium", "distilbert/distilgpt2"
 
@@ -58,28 +78,33 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--suite",
         nargs="+",
-        choices=SUITES,
-        help="by default, all but families, and but the file suites if --prompts is unset",
+        choices=[*SUITES, "gguf"],
+        help="gguf is all that start so; by default, all but those and families",
     )
     add("--only", nargs="+", choices=names, metavar="NAME", help=f"of {', '.join(names)}")
     add("--prompts", type=Path, metavar="FILE.jsonl", help='a "prompt" a line, for the file suites')
+    add("--text", type=Path, metavar="FILE", help="for gguf-perplexity, such as WikiText-2")
+    windows = f"of {perplexity.WINDOW} tokens, from --text (%(default)s)"
+    add("--windows", type=int, default=perplexity.WINDOWS, help=windows)
     add("--rounds", type=int, help="turns each; by default 1 to 7, and the fewest for the slowest")
     add("--batch-size", type=int, help="prompts at once, in place of a suite's own number")
     add("--new-tokens", type=int, help="for each prompt, in place of a suite's own number")
     add("--models", nargs=2, metavar=("LARGE", "SMALL"), help="in place of SmolLM2 360M and 135M")
+    add("--largest", default=LARGEST, metavar="MODEL", help="in place of SmolLM2 1.7B")
     add("--threads", type=int, default=torch.get_num_threads(), help="for all (%(default)s)")
     add("--option", nargs="+", type=engine_option, default=[], help="NAME=VALUE, for our engine")
-    flash = argparse.BooleanOptionalAction
-    add("--flash-attention", action=flash, default=True, help="in llama.cpp")
+    add("--all-settings", action="store_true", help="of llama.cpp, not only the likely winners")
     store = Path(__file__).parents[1] / "build" / "bench"
     add("--store", type=Path, default=store, help="keeps converted models (build/bench)")
     args = parser.parse_args()
 
-    missing = set() if args.prompts else NEED_PROMPTS
-    args.suite = args.suite or [suite for suite in SUITES if suite not in {*missing, "families"}]
-    for suite in sorted(missing.intersection(args.suite)):
-        parser.error(f"the {suite} suite needs --prompts")
-    floors = {"rounds": 1, "batch_size": 1, "threads": 1, "new_tokens": 2}
+    missing = {suite for suite, flag in NEEDS.items() if not getattr(args, flag)}
+    for suite in sorted(missing.intersection(args.suite or [])):
+        parser.error(f"the {suite} suite needs --{NEEDS[suite]}")
+    named = args.suite or [suite for suite in SUITES if suite not in {"families", *GGUF_SUITES}]
+    suites = [suite for name in named for suite in (GGUF_SUITES if name == "gguf" else [name])]
+    args.suite = [suite for suite in suites if suite not in missing]
+    floors = {"rounds": 1, "batch_size": 1, "threads": 1, "new_tokens": 2, "windows": 2}
     for flag, least in floors.items():
         if (value := getattr(args, flag)) is not None and value < least:
             parser.error(f"--{flag.replace('_', '-')} must be at least {least}")
@@ -102,12 +127,16 @@ def find_models(names: list[str] | None, store: Path) -> tuple[Model, Model, boo
 def make_plan(args: argparse.Namespace) -> Plan:
     large, small, stand_ins = find_models(args.models, args.store)
     new_tokens = args.new_tokens or speed.NEW_TOKENS
+    needs_largest = any(suite in GGUF_SUITES and suite != "gguf-long" for suite in args.suite)
+    largest = Model(args.largest, args.store) if needs_largest else large
+    windows = read_windows(args.text, largest, args.windows, perplexity.WINDOW) if args.text else []
     return Plan(
         large,
         small,
+        largest,
         stand_ins,
         threads=args.threads,
-        flash_attention=args.flash_attention,
+        all_settings=args.all_settings,
         options=dict(args.option),
         only=args.only,
         rounds=args.rounds,
@@ -115,6 +144,7 @@ def make_plan(args: argparse.Namespace) -> Plan:
         new_tokens=args.new_tokens,
         store=args.store,
         questions=read_questions(args.prompts, [large, small], new_tokens) if args.prompts else [],
+        windows=windows,
     )
 
 

@@ -47,6 +47,7 @@ def run(bench, folders, tmp_path, monkeypatch, capsys):
 
     def run(*flags):
         common = [*SMALL, "--models", *folders, "--store", tmp_path / "store"]
+        common += ["--largest", folders[0]]
         monkeypatch.setattr(sys, "argv", ["bench", *map(str, [*common, *flags])])
         importlib.import_module("bench_engine").main()
         sections = capsys.readouterr().out.split("\n### ")[1:]
@@ -135,6 +136,65 @@ def test_a_ratio_is_taken_within_each_round_and_against_the_fastest_rival(bench)
     assert verdict(1.6, "decoding_speed").measured == "1.75 (1.33 to 5.00)"
 
 
+def test_llama_cpp_keeps_its_best_setting_for_each_figure(bench, monkeypatch):
+    # Seconds to the first token, and for the steps after it.
+    times = {"ours": (1, 1), "llama.cpp-Q4_0, a": (2, 9), "llama.cpp-Q4_0, b": (3, 4)}
+    times |= {"llama.cpp-Q4_0, c": (4, 3), "llama.cpp-Q4_0, d": (5, 5)}
+    answer, figures = bench.job.Answer([[1, 2, 3]]), ["prompt_speed", "decoding_speed"]
+    monkeypatch.setattr(bench.race, "_lap", lambda x, _: bench.race.Lap(answer, sum(x), x[0], 8))
+    records = {label: bench.race.Record() for label in times}
+    bench.race.take_turns(times, records, {"ours": 4, "llama.cpp-Q4_0": 4}, [None] * 5, figures)
+    assert [len(each.laps) for each in records.values()] == [4, 4, 2, 4, 1]
+    target = bench.report.Target("ours", 2, ["llama.cpp-Q4_0"])
+    assert [target.verdict("work", records, figure)[:2] for figure in figures] == [
+        ("work: ours / llama.cpp-Q4_0, a", "2.00 (2.00 to 2.00)"),
+        ("work: ours / llama.cpp-Q4_0, c", "3.00 (3.00 to 3.00)"),
+    ]
+
+
+def test_the_steps_after_a_cached_prompt_are_timed_without_it(bench, monkeypatch):
+    seconds = iter([30, 0.5, 2.5])  # the prompt; one token from the cache; all from the cache
+    answer = bench.job.Answer([[1] * 11])
+    monkeypatch.setattr(bench.race, "timed", lambda *_: (answer, next(seconds)))
+    lap = bench.race._lap(None, bench.job.Job([[0] * 600], 11, seed=0, cached=True))
+    assert (lap.prompt_speed, lap.decoding_speed) == (20, 5)
+
+
+def test_the_gguf_suites_judge_every_target(bench, run, monkeypatch, tmp_path):
+    """The checkpoint stands in for its GGUF files, and our engine for llama.cpp."""
+    recipe = bench.contenders.recipe
+    monkeypatch.setattr(bench.contenders, "recipe", lambda name, *rest: recipe("ours", *rest))
+    monkeypatch.setattr(bench.contenders, "is_llama", lambda name: False)
+    monkeypatch.setattr(
+        bench.contenders, "gguf_file", lambda model, _: model.folder / "config.json"
+    )
+    monkeypatch.setattr(bench.fresh, "measure", lambda *_: bench.fresh.Life(1, 2, 3, 510e6))
+    monkeypatch.setattr(bench.four_bits, "LONG_PROMPT_TOKENS", 600)
+    monkeypatch.setattr(bench.race.gc, "collect", lambda: None)  # most of the test's time
+    text = written(tmp_path, b"Some words to score. " * 60)
+    tables = run("--suite", "gguf", "--text", text, "--windows", 2)
+    results = [row["result"] for row in tables["targets"].values()]
+    assert len(results) == 18 and "not measured" not in results
+    assert results[-9:] == ["met"] * 2 + ["missed"] * 4 + ["met"] * 3  # start, memory, perplexity
+    assert "prompt tokens a second" in tables["gguf-long"]["ours-Q4_0"]
+
+
+def test_perplexity_may_differ_a_little_from_llama_cpps_but_int4s_may_only_be_lower(bench):
+    losses = {"a": [2.0, 3.0], "b": [2.002, 3.004], "c": [2.01, 3.01]}
+    verdict = bench.perplexity.verdict
+    assert verdict(losses, "b", "a", 0.005).measured == "+0.30% (standard error 0.10%)"
+    cases = [("b", "a", 0.005), ("a", "c", 0.005), ("a", "c", 0), ("b", "a", 0)]
+    assert [verdict(losses, *case).result for case in cases] == ["met", "missed"] * 2
+
+
+def test_windows_are_spread_over_the_text(bench, model, tmp_path):
+    path = written(tmp_path, b"abcdefghij")
+    windows = bench.inputs.read_windows(path, model, count=2, length=3)
+    assert windows == [model.encode("abc"), model.encode("fgh")]
+    with pytest.raises(ValueError, match="has 10 tokens, too few for 4 times 3"):
+        bench.inputs.read_windows(path, model, count=4, length=3)
+
+
 def test_a_draft_that_changes_the_text_is_named(bench):
     records = {name: record(bench, 2) for name in ("ours", "ours-draft")}
     records |= {name: record(bench, 2, token_ids=[1, 2, 4]) for name in ("ours-self", "ours-int8")}
@@ -154,13 +214,12 @@ def test_the_workloads_have_their_stated_sizes(bench, model):
     assert first[0][0] != second[0][0]
 
 
-def test_peak_memory_is_that_of_a_fresh_process_at_its_height(bench, tmp_path, monkeypatch):
-    (tmp_path / "hog.py").write_text(
-        "class Recipe:\n    def load(self):\n        b'x' * 100_000_000\n        return str\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
+def test_a_fresh_process_reports_its_phases_and_its_peak(bench, tmp_path, monkeypatch):
+    (tmp_path / "hog.py").write_text("def load():\n    b'x' * 100_000_000\n    return str\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert 100e6 < bench.memory.peak_bytes(importlib.import_module("hog").Recipe(), None) < 150e6
+    life = bench.fresh.measure(bench.contenders.Recipe("hog", {}), None)
+    assert 0 < life.imported < life.loaded <= life.answered
+    assert 100e6 < life.peak_bytes < 150e6
 
 
 def test_the_memory_target_is_the_weights_the_cache_and_700_mb(bench, run, model, monkeypatch):
@@ -190,7 +249,9 @@ def test_a_derived_file_is_written_once_and_never_by_half(model):
         ("--new-tokens 1", "--new-tokens must be at least 2"),
         ("--new-tokens 5000", "do not fit .* context of 2,048"),
         ("--suite file-one", "needs --prompts"),
-        ("--suite file-one", "needs --prompts"),
+        ("--suite gguf-perplexity", "needs --text"),
+        ("--suite gguf --text missing.txt", "cannot read missing.txt"),
+        ("--windows 1", "--windows must be at least 2"),
         ("--only nobody", "invalid choice"),
         ("--option draft_tokens", "expected NAME=VALUE"),
         ("--option draft_token=4", "did you mean draft_tokens"),

@@ -100,12 +100,14 @@ def _beside_transformers(model: Model, plan: Plan) -> list[Verdict]:
         most = plan.rounds or {one: 3, prefill: 5}.get(work, 1)
         rounds = dict.fromkeys(loading, most)
         records = {name: race.Record(failure=each.failure) for name, each in loading.items()}
-        race.take_turns(loaded, records, rounds, [*map(job, range(most + 1))], work == one)
+        figure = "decoding_speed" if work == one else "speed"
+        race.take_turns(loaded, records, rounds, [*map(job, range(most + 1))], [figure])
         print()
-        print_race(f"{model.name}: {work}.", records, first_token=work == one)
+        print_race(
+            f"{model.name}: {work}.", records, ["prompt_speed" if work == prefill else figure]
+        )
         peers = [name for name in records if name != "ours" and records[name].laps]
         target = Target("ours", 3 if work == one else 2, peers or [speed.FLOAT32])
-        figure = "decoding_speed" if work == one else "speed"
         verdicts.append(target.verdict(f"{model.name}, {work}", records, figure))
         if work == prefill and len(peers) == 2:
             # With no bfloat16 instructions, that would take many minutes to lose again.

@@ -1,4 +1,4 @@
-"""Reads the file of --prompts. A bad one is refused before anything is timed."""
+"""Reads the files of --prompts and --text. A bad one is refused before anything is timed."""
 
 import io
 import json
@@ -23,6 +23,16 @@ def read_questions(path: Path, models: Sequence[Model], new_tokens: int) -> list
                 raise InputError(f"{path}, line {number}: {error}") from None
     random.Random(0).shuffle(questions)
     return questions
+
+
+def read_windows(path: Path, model: Model, count: int, length: int) -> list[list[int]]:
+    """`count` runs of `length` tokens, spread evenly over the text so that their topics differ."""
+    tokens = model.encode(_read(path))
+    if len(tokens) < count * length:
+        raise InputError(f"{path} has {len(tokens):,} tokens, too few for {count} times {length}")
+    model.check_room(length, 0)
+    step = len(tokens) // count
+    return [tokens[index * step :][:length] for index in range(count)]
 
 
 def _read(path: Path) -> str:

@@ -14,6 +14,7 @@ class Job:
     new_tokens: int
     seed: int
     greedy: bool = False
+    cached: bool = False  # a prompt that the last call had too need not be computed again
 
     @property
     def seeds(self) -> range:

@@ -1,17 +1,18 @@
 """Loads contenders, checks each against Transformers, and times them in turn."""
 
+import functools
 import gc
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from bench.engine import contenders, with_transformers
+from bench.engine import contenders, llama_settings, with_transformers
 from bench.engine.job import Answer, Generate, Job
 from bench.engine.models import Model
 from bench.engine.plan import Plan
@@ -19,8 +20,9 @@ from engine.errors import one_line
 
 # Idle OpenMP threads spin for some milliseconds before they sleep.
 PAUSE_SECONDS = 0.1
-# How far below Transformers' best logit a greedy token may lie. A wrong model is off by several.
-FLOAT32_GAP, ROUNDED_GAP = 0.01, 0.75
+# How far below Transformers' best logit a greedy token may lie, by the contender's bits.
+# A wrong model is off by several.
+GAPS = {32: 0.01, 8: 0.75, 4: 2.5}
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Lap:
     answer: Answer
     seconds: float
     first_token_seconds: float | None
+    prompt_tokens: int = 0
 
     @property
     def speed(self) -> float:
@@ -41,11 +44,18 @@ class Lap:
         tokens = sum(len(each) - 1 for each in self.answer.token_ids)
         return tokens / (self.seconds - self.first_token_seconds)
 
+    @property
+    def prompt_speed(self) -> float:
+        """Prompt tokens a second, up to the first new one."""
+        assert self.first_token_seconds is not None
+        return self.prompt_tokens / self.first_token_seconds
+
 
 @dataclass
 class Record:
     laps: list[Lap] = field(default_factory=list)
     failure: str | None = None
+    dropped: bool = False  # a setting that others of its contender have beaten
 
     def median(self, figure: str) -> float:
         return float(statistics.median(getattr(lap, figure) for lap in self.laps))
@@ -59,12 +69,27 @@ class Record:
             self.laps, self.failure = [], f"{how}: {one_line(error)}"
 
 
+def contender(label: str) -> str:
+    """A record's label is a contender's name, and after that of llama.cpp comes its setting."""
+    return label.partition(", ")[0]
+
+
+def ranking(records: Mapping[str, Record], names: Sequence[str], figure: str) -> list[str]:
+    """The labels of these contenders that are still racing, the fastest first."""
+    racing = [
+        label
+        for label, record in records.items()
+        if contender(label) in names and record.laps and not record.dropped
+    ]
+    return sorted(racing, key=lambda label: -records[label].median(figure))
+
+
 def race(
-    model: Model, rounds: Mapping[str, int], jobs: Sequence[Job], plan: Plan, first_token: bool
+    model: Model, rounds: Mapping[str, int], jobs: Sequence[Job], plan: Plan, figures: Sequence[str]
 ) -> dict[str, Record]:
     """Each contender runs as many jobs as it has rounds. The last job is for the check alone."""
     records = {name: Record() for name in rounds}
-    return take_turns(load(model, records, jobs, plan), records, rounds, jobs, first_token)
+    return take_turns(load(model, records, jobs, plan), records, rounds, jobs, figures)
 
 
 def take_turns(
@@ -72,54 +97,83 @@ def take_turns(
     records: dict[str, Record],
     rounds: Mapping[str, int],
     jobs: Sequence[Job],
-    first_token: bool,
+    figures: Sequence[str],
 ) -> dict[str, Record]:
+    """For each of `figures`, a contender's two best settings get a second round, one the rest."""
     for index, job in enumerate(jobs[:-1]):
-        for name in reversed([*loaded]) if index % 2 else loaded:  # so that drift favours nobody
-            if index < rounds[name] and not records[name].failure:
-                with records[name].failing("failed"):
-                    records[name].laps.append(lap := _lap(loaded[name], job, first_token))
-                    print(f"round {index + 1}, {name}: {lap.seconds:.1f} s", file=sys.stderr)
+        for label in reversed([*loaded]) if index % 2 else loaded:  # so that drift favours nobody
+            record = records[label]
+            if index < rounds[contender(label)] and not (record.failure or record.dropped):
+                with record.failing("failed"):
+                    record.laps.append(lap := _lap(loaded[label], job))
+                    print(f"round {index + 1}, {label}: {lap.seconds:.1f} s", file=sys.stderr)
+        for name in rounds:
+            rankings = [ranking(records, [name], figure) for figure in figures]
+            kept = {label for each in rankings for label in each[: 1 if index else 2]}
+            for label in set(rankings[0]) - kept:
+                records[label].dropped = True
     return records
 
 
 def load(
-    model: Model, records: Mapping[str, Record], jobs: Sequence[Job], plan: Plan
+    model: Model, records: dict[str, Record], jobs: Sequence[Job], plan: Plan
 ) -> dict[str, Generate]:
-    """Those that pass their check. The others' records say why not."""
+    """Those that pass their check; the others' records say why not.
+
+    llama.cpp's record gives way to one for each of its settings.
+    """
     gc.collect()  # the last suite's models
     # Of two lengths, so that padding and positions are checked too. This also warms them up.
     prompts = [prompt[: 64 - 3 * row] for row, prompt in enumerate(jobs[-1].prompts[:2])]
     trial = Job(prompts, min(8, jobs[-1].new_tokens), seed=0, greedy=True)
-    loaded = {}
-    for name, record in records.items():
+    loaded: dict[str, Generate] = {}
+    for name, record in [*records.items()]:
         with record.failing("did not load"):
-            loaded[name] = contenders.recipe(name, model, jobs, plan).load()
+            loaded |= _load_settings(name, model, jobs, plan)
+            del records[name]
+    records |= {label: Record() for label in loaded}
     # The float32 contender's own network, if it races, since a second might not fit.
     judge = getattr(loaded.get("transformers-float32"), "target", None)
     judge = judge or with_transformers.network(str(model.folder), "float32")
-    for name, generate in loaded.items():
-        with records[name].failing("failed its check"):
-            _check(generate, trial, judge, contenders.rounds_off(name))
-    return {name: each for name, each in loaded.items() if not records[name].failure}
+    gap = functools.cache(functools.partial(_gap, judge))  # most give the same tokens
+    for label, generate in loaded.items():
+        with records[label].failing("failed its check"):
+            _check(generate, trial, gap, GAPS[contenders.bits(contender(label))])
+    return {label: each for label, each in loaded.items() if not records[label].failure}
+
+
+def _load_settings(name: str, model: Model, jobs: Sequence[Job], plan: Plan) -> dict[str, Generate]:
+    generate = contenders.recipe(name, model, jobs, plan).load()
+    if not contenders.is_llama(name):
+        return {name: generate}
+    settings = llama_settings.candidates(jobs[0], plan.all_settings)
+    return {f"{name}, {each}": generate.using(each) for each in settings}
 
 
 @torch.inference_mode()
-def _gap(judge: Any, prompt: list[int], tokens: list[int]) -> float:
+def _gap(judge: Any, prompt: tuple[int, ...], tokens: tuple[int, ...]) -> float:
     logits = judge(torch.tensor([prompt + tokens[:-1]])).logits[0, -len(tokens) :]
-    return float((logits.amax(dim=1) - logits[range(len(tokens)), tokens]).max())
+    return float((logits.amax(dim=1) - logits[range(len(tokens)), list(tokens)]).max())
 
 
-def _check(generate: Generate, trial: Job, judge: Any, rounds_off: bool) -> None:
+def _check(generate: Generate, trial: Job, gap: Callable[..., float], most: float) -> None:
     for prompt, tokens in zip(trial.prompts, generate(trial).token_ids, strict=True):
-        gap = _gap(judge, prompt, tokens)
-        if not gap <= (ROUNDED_GAP if rounds_off else FLOAT32_GAP):
-            raise RuntimeError(f"a greedy token's logit is {gap:.2f} below Transformers' best")
+        if not (found := gap(tuple(prompt), tuple(tokens))) <= most:
+            raise RuntimeError(f"a greedy token's logit is {found:.2f} below Transformers' best")
 
 
-def _lap(generate: Generate, job: Job, first_token: bool) -> Lap:
-    first = timed(generate, replace(job, new_tokens=1))[1] if first_token else None
-    return Lap(*timed(generate, job), first)
+def _lap(generate: Generate, job: Job) -> Lap:
+    """One prompt's first token is timed in a call of its own."""
+    if len(job.prompts) > 1:
+        return Lap(*timed(generate, job), None)
+    start = replace(job, new_tokens=1)
+    answer, first = timed(generate, start)
+    if job.new_tokens == 1:
+        return Lap(answer, first, first, len(job.prompts[0]))
+    # From the cache, a long prompt is not computed twice, and its noise stays out of the steps.
+    again = timed(generate, start)[1] if job.cached else first
+    answer, seconds = timed(generate, job)
+    return Lap(answer, first + seconds - again, first, len(job.prompts[0]))
 
 
 def timed(generate: Generate, job: Job) -> tuple[Answer, float]:

@@ -6,7 +6,13 @@ from typing import NamedTuple
 
 from bench.common import table
 from bench.engine.contenders import SAME_TEXT
-from bench.engine.race import Record
+from bench.engine.race import Record, contender, ranking
+
+HEADINGS = {
+    "speed": "tokens a second",
+    "decoding_speed": "decoding alone",
+    "prompt_speed": "prompt tokens a second",
+}
 
 
 class Verdict(NamedTuple):
@@ -31,22 +37,30 @@ def print_verdicts(caption: str, verdicts: Sequence[Verdict]) -> None:
             table.line(*verdict)
 
 
-def print_race(caption: str, records: Mapping[str, Record], first_token: bool) -> None:
-    split = ["decoding alone", "first token, ms"] if first_token else []
+def print_race(caption: str, records: Mapping[str, Record], figures: Sequence[str]) -> None:
+    """`figures` are those that count, for which llama.cpp's setting was chosen."""
+    first_token = any(lap.first_token_seconds for each in records.values() for lap in each.laps)
+    usual = ["speed"] + ["decoding_speed"] * first_token
+    shown = figures if "prompt_speed" in figures else usual
+    headings = [HEADINGS[figure] for figure in shown] + ["first token, ms"] * first_token
     drafts = any(lap.answer.drafted for record in records.values() for lap in record.laps)
-    columns = ["rounds", "tokens a second", *split] + ["drafted tokens accepted"] * drafts
+    columns = ["rounds", *headings] + ["drafted tokens accepted"] * drafts
     table.begin(caption, "contender", *columns)
     for name, record in records.items():
         if record.failure:
             table.line(name, record.failure, *[""] * (len(columns) - 1))
             continue
-        figures = [record.median("speed")]
+        cells = [record.median(figure) for figure in shown]
         if first_token:
-            figures += [record.median("decoding_speed"), 1e3 * record.median("first_token_seconds")]
+            cells.append(1e3 * record.median("first_token_seconds"))
         drafted = sum(lap.answer.drafted for lap in record.laps)
         accepted = sum(lap.answer.accepted for lap in record.laps)
         share = f"{accepted / drafted:.0%} of {drafted:,}" if drafted else ""
-        table.line(name, str(len(record.laps)), *figures, *[share] * drafts)
+        table.line(name, str(len(record.laps)), *cells, *[share] * drafts)
+    for name in sorted({contender(label) for label in records} - set(records)):
+        for figure in figures:
+            for best in ranking(records, [name], figure)[:1]:
+                print(f"\nThe best setting for {HEADINGS[figure]}: {best}.")
 
 
 def same_text(work: str, records: Mapping[str, Record]) -> list[Verdict]:
@@ -77,9 +91,9 @@ class Target(NamedTuple):
     def verdict(self, work: str, records: Mapping[str, Record], figure: str) -> Verdict:
         """From the ratio within each round, in which both had the same prompts."""
         target = f"at least {self.times:g}"
-        if not all(name in records and records[name].laps for name in (self.name, *self.rivals)):
+        if not all(ranking(records, [name], figure) for name in (self.name, *self.rivals)):
             return unmeasured(f"{work}: {self.name} / {', '.join(self.rivals)}", target)
-        rival = max(self.rivals, key=lambda name: records[name].median(figure))
+        rival = ranking(records, self.rivals, figure)[0]
         pairs = zip(records[self.name].laps, records[rival].laps, strict=False)
         ratios = [getattr(ours, figure) / getattr(theirs, figure) for ours, theirs in pairs]
         ratio = statistics.median(ratios)

@@ -23,22 +23,22 @@ def one(plan: Plan) -> list[Verdict]:
     rounds = dict.fromkeys(quick, 7) | dict.fromkeys(["ours-int8", Q8_0, F32, FLOAT32], 3)
     rounds |= dict.fromkeys(TRANSFORMERS[1:], 1)
     job = partial(workloads.asking, plan.large, workloads.QUESTIONS, rows=1)
-    records = _run(plan, plan.large, rounds, partial(job, new_tokens=_new(plan)))
+    records = run(plan, plan.large, rounds, partial(job, new_tokens=_new(plan)), ["decoding_speed"])
     llama = F32 if plan.stand_ins else BF16
     targets = [Target("ours", 0.9, [llama]), _beside_transformers(plan)]
     for name in ("ours-draft", "ours-self"):
         targets += [Target(name, 1.35, ["ours"]), Target(name, 1.25, [llama])]
     targets.append(Target("ours-useless", 0.95, ["ours"]))
-    return _judge("one prompt", targets, records, "decoding_speed")
+    return judge("one prompt", targets, records, "decoding_speed")
 
 
 def ngram(plan: Plan) -> list[Verdict]:
     job = workloads.copying(plan.large, plan.new_tokens)
-    records = _run(plan, plan.large, {"ours": 2, "ours-ngram": 2}, lambda _: job)
+    records = run(plan, plan.large, {"ours": 2, "ours-ngram": 2}, lambda _: job)
     if laps := [lap for record in records.values() for lap in record.laps]:
         text = plan.large.tokenizer.decode(laps[0].answer.token_ids[0])
         print(f"\nThe reply {describe_copy(workloads.renamed_start() + text)}.")
-    return _judge("a file repeated", [Target("ours-ngram", 2, ["ours"])], records)
+    return judge("a file repeated", [Target("ours-ngram", 2, ["ours"])], records)
 
 
 def describe_copy(text: str) -> str:
@@ -63,28 +63,28 @@ def batch(plan: Plan) -> list[Verdict]:
         Target("ours-int8", 1.2, LLAMA),
         Target("ours-self", 0.95, ["ours"]),
     ]
-    return _judge(f"{rows} prompts", targets, _run(plan, plan.small, rounds, job))
+    return judge(f"{rows} prompts", targets, run(plan, plan.small, rounds, job))
 
 
 def prefix(plan: Plan) -> list[Verdict]:
     rows = plan.batch_size or 64
     job = partial(workloads.sharing, plan.small, rows=rows, new_tokens=plan.new_tokens or 16)
-    records = _run(plan, plan.small, {"ours-prefix": 3, "ours": 1}, job)
+    records = run(plan, plan.small, {"ours-prefix": 3, "ours": 1}, job)
     work = f"{rows} prompts that share {workloads.SHARED_TOKENS} tokens"
-    return _judge(work, [Target("ours-prefix", 4, ["ours"])], records)
+    return judge(work, [Target("ours-prefix", 4, ["ours"])], records)
 
 
 def file_one(plan: Plan) -> list[Verdict]:
     rounds = dict.fromkeys(["ours", BF16, "ours-draft", "ours-self"], 4) | {FLOAT32: 1}
     job = partial(workloads.asking, plan.large, plan.questions, rows=1, new_tokens=_new(plan))
-    return same_text("one prompt of the file", _run(plan, plan.large, rounds, job))
+    return same_text("one prompt of the file", run(plan, plan.large, rounds, job))
 
 
 def file_batch(plan: Plan) -> list[Verdict]:
     rounds = dict.fromkeys(["ours", F32, "ours-int8", Q8_0, FLOAT32], 1)
     rows = plan.batch_size or min(8, len(plan.questions))
     job = partial(workloads.asking, plan.small, plan.questions, rows=rows, new_tokens=_new(plan))
-    _run(plan, plan.small, rounds, job)
+    run(plan, plan.small, rounds, job)
     return []
 
 
@@ -96,8 +96,12 @@ def _beside_transformers(plan: Plan) -> Target:
     return Target("ours", 3 if plan.stand_ins else 4, [FLOAT32])
 
 
-def _run(
-    plan: Plan, model: Model, rounds: Mapping[str, int], job: Callable[[int], Job]
+def run(
+    plan: Plan,
+    model: Model,
+    rounds: Mapping[str, int],
+    job: Callable[[int], Job],
+    figures: Sequence[str] = ("speed",),
 ) -> dict[str, Record]:
     rounds = {name: plan.rounds or rounds[name] for name in plan.chosen(list(rounds))}
     if not rounds:
@@ -107,15 +111,15 @@ def _run(
     rows = len(jobs[0].prompts)
     lengths = [len(prompt) for each in jobs[:-1] for prompt in each.prompts]
     model.check_room(max(lengths), jobs[0].new_tokens)
-    records = race(model, rounds, jobs, plan, first_token=rows == 1)
+    records = race(model, rounds, jobs, plan, figures)
     span = " to ".join(map(str, sorted({min(lengths), max(lengths)})))
     prompts = "one prompt" if rows == 1 else f"{rows} prompts"
     caption = f"{model.name}: {prompts} of {span} tokens, and {jobs[0].new_tokens} new ones."
-    print_race(caption, dict(sorted(records.items())), first_token=rows == 1)
+    print_race(caption, dict(sorted(records.items())), figures)
     return records
 
 
-def _judge(
+def judge(
     work: str, targets: Sequence[Target], records: Mapping[str, Record], figure: str = "speed"
 ) -> list[Verdict]:
     label = f"{work}, decoding alone" if figure == "decoding_speed" else work

@@ -1,26 +1,29 @@
 """Tokenrace, through its public interface."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from bench.engine.job import TEMPERATURE, TOP_P, Answer, Generate, Job
-from engine import LLM, SamplingParams
+from bench.engine.job import TEMPERATURE, TOP_P, Answer, Job
+from engine import LLM, RequestOutput, SamplingParams
 from engine.errors import InputError
 
 
-def load(model: str, threads: int, **options: Any) -> Generate:
+def load(model: str, threads: int, **options: Any) -> "Ours":
     torch.set_num_threads(threads)
-    llm = LLM(model, **{"device": "cpu"} | options)
+    return Ours(LLM(model, **{"device": "cpu"} | options))
 
-    def generate(job: Job) -> Answer:
+
+@dataclass(frozen=True)
+class Ours:
+    llm: LLM
+
+    def __call__(self, job: Job) -> Answer:
         params = SamplingParams(temperature=0, max_tokens=job.new_tokens, ignore_eos=True)
         if not job.greedy:
             params = replace(params, temperature=TEMPERATURE, top_p=TOP_P)
-        results = llm.generate(job.prompts, [replace(params, seed=seed) for seed in job.seeds])
-        if errors := [result.error for result in results if result.error]:
-            raise InputError(errors[0])
+        results = self._generate(job.prompts, [replace(params, seed=seed) for seed in job.seeds])
         outputs = [result.outputs[0] for result in results]
         return Answer(
             [each.token_ids for each in outputs],
@@ -28,4 +31,16 @@ def load(model: str, threads: int, **options: Any) -> Generate:
             sum(each.accepted_tokens for each in outputs),
         )
 
-    return generate
+    def logprobs(self, tokens: list[int]) -> list[float]:
+        """Of each token but the first, given those before it."""
+        (result,) = self._generate([tokens], [SamplingParams(max_tokens=0, prompt_logprobs=0)])
+        found = zip(tokens, result.prompt_logprobs or [], strict=True)
+        return [at[token].logprob for token, at in found if at]
+
+    def _generate(
+        self, prompts: list[list[int]], params: list[SamplingParams]
+    ) -> list[RequestOutput]:
+        results = self.llm.generate(prompts, params)
+        if errors := [result.error for result in results if result.error]:
+            raise InputError(errors[0])
+        return results

@@ -6,6 +6,7 @@ A step is one `llama_decode` for all sequences, and one native call that draws f
 import ctypes
 import logging
 import weakref
+from functools import cached_property
 from typing import Any
 
 import llama_cpp
@@ -13,27 +14,52 @@ import numpy
 
 from bench.common.llama_rows import compile_row_loop
 from bench.engine.job import TEMPERATURE, TOP_P, Answer, Job
+from bench.engine.llama_settings import Setting
+
+
+def load(model: str, threads: int, rows: int, length: int, mmap: bool = False) -> "Llama":
+    return Llama(Weights(model, mmap), threads, rows, length, Setting())
+
+
+class Weights:
+    """A loaded file, which the contexts of all settings share."""
+
+    def __init__(self, model: str, mmap: bool) -> None:
+        silence()
+        llama_cpp.llama_backend_init()
+        params = llama_cpp.llama_model_default_params()
+        params.use_extra_bufts = True  # repacks quantized weights for its fastest kernels
+        params.load_mode = getattr(llama_cpp, f"LLAMA_LOAD_MODE_{'MMAP' if mmap else 'NONE'}")
+        self.handle = llama_cpp.llama_model_load_from_file(model.encode(), params)
+        if not self.handle:
+            raise RuntimeError(f"llama.cpp cannot read {model}")
+        weakref.finalize(self, llama_cpp.llama_model_free, self.handle)
+        vocab = llama_cpp.llama_model_get_vocab(self.handle)
+        self.vocab_size = llama_cpp.llama_vocab_n_tokens(vocab)
+
+    @cached_property
+    def sample_rows(self) -> Any:
+        """Compiled when a batch first needs it, so that a cold start does not pay for that."""
+        return compile_row_loop().sample_rows_on_threads
 
 
 class Llama:
     """A context for up to `rows` sequences of `length` tokens each."""
 
     def __init__(
-        self, model: str, threads: int, rows: int, length: int, flash_attention: bool
+        self, weights: Weights, threads: int, rows: int, length: int, setting: Setting
     ) -> None:
-        silence()
-        llama_cpp.llama_backend_init()
-        defaults = llama_cpp.llama_model_default_params()
-        weights = llama_cpp.llama_model_load_from_file(model.encode(), defaults)
-        if not weights:
-            raise RuntimeError(f"llama.cpp cannot read {model}")
+        self._weights, self._threads, self._room = weights, threads, (rows, length)
         params = llama_cpp.llama_context_default_params()
         params.n_seq_max = rows
         params.n_ctx = params.n_batch = rows * length
-        params.n_threads = params.n_threads_batch = self._threads = threads
-        params.flash_attn_type = int(flash_attention)
+        params.n_threads = params.n_threads_batch = threads
+        params.flash_attn_type = int(setting.flash_attention)
+        params.type_k = params.type_v = getattr(llama_cpp, f"GGML_TYPE_{setting.cache}")
+        params.n_ubatch = setting.ubatch
+        params.kv_unified = setting.unified
         params.no_perf = True
-        self._context = llama_cpp.llama_init_from_model(weights, params)
+        self._context = llama_cpp.llama_init_from_model(weights.handle, params)
         self._batch = llama_cpp.llama_batch_init(rows * length, 0, 1)
         weakref.finalize(self, _free, self._batch, self._context, weights)
         if not self._context:
@@ -42,17 +68,21 @@ class Llama:
             numpy.ctypeslib.as_array(field, (rows * length,))
             for field in (self._batch.token, self._batch.pos, self._batch.logits)
         )
-        self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(weights))
-        self._scratch = (llama_cpp.llama_token_data * (threads * self._vocab_size))()
-        self._sample = compile_row_loop().sample_rows_on_threads
+        self._scratch = (llama_cpp.llama_token_data * (threads * weights.vocab_size))()
+        self._last_prompts: list[list[int]] = []
+
+    def using(self, setting: Setting) -> "Llama":
+        return Llama(self._weights, self._threads, *self._room, setting)
 
     def __call__(self, job: Job) -> Answer:
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
         rows = len(job.prompts)
         links = [_chain(job.greedy, seed) for seed in job.seeds]
         chains = (ctypes.c_void_p * rows)(*(ctypes.cast(each, ctypes.c_void_p) for each in links))
         drawn = numpy.empty((job.new_tokens, rows), numpy.int64)
-        self._fill(job.prompts, starts=[0] * rows)
+        if job.cached and job.prompts == self._last_prompts:
+            self._start(job.prompts, kept=[len(prompt) - 1 for prompt in job.prompts])
+        else:
+            self._start(job.prompts, kept=[0] * rows)
         self._step(chains, drawn[0])
         self._fill([[0]] * rows, starts=[len(prompt) - 1 for prompt in job.prompts])
         for step in range(1, job.new_tokens):
@@ -62,6 +92,28 @@ class Llama:
         for chain in links:
             llama_cpp.llama_sampler_free(chain)
         return Answer(drawn.T.tolist())
+
+    def logprobs(self, tokens: list[int]) -> list[float]:
+        """Of each token but the first, given those before it."""
+        self._start([tokens], kept=[0])
+        self._wants_logits[: len(tokens)] = 1
+        self._decode()
+        shape = len(tokens), self._weights.vocab_size
+        logits = numpy.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
+        return [
+            float(row[token] - row.max() - numpy.log(numpy.exp(row - row.max()).sum()))
+            for row, token in zip(logits, tokens[1:], strict=False)
+        ]
+
+    def _start(self, prompts: list[list[int]], kept: list[int]) -> None:
+        """The cache keeps so many tokens of each prompt, and the batch holds the rest."""
+        memory = llama_cpp.llama_get_memory(self._context)
+        if not any(kept):
+            llama_cpp.llama_memory_clear(memory, False)
+        for row, count in enumerate(kept):
+            llama_cpp.llama_memory_seq_rm(memory, row, count, -1)
+        self._fill([each[count:] for each, count in zip(prompts, kept, strict=True)], starts=kept)
+        self._last_prompts = prompts
 
     def _fill(self, sequences: list[list[int]], starts: list[int]) -> None:
         """The batch holds these tokens, and asks for logits after the last of each sequence."""
@@ -75,22 +127,26 @@ class Llama:
                 counts[index], owners[index][0] = 1, row
         self._batch.n_tokens = end
 
-    def _step(self, chains: Any, drawn: Any) -> None:
+    def _decode(self) -> None:
         if status := llama_cpp.llama_decode(self._context, self._batch):
             raise RuntimeError(f"llama_decode returned {status}")
-        self._sample(
+
+    def _step(self, chains: Any, drawn: Any) -> None:
+        self._decode()
+        if len(drawn) == 1:
+            chain = ctypes.cast(chains[0], llama_cpp.llama_sampler_p_ctypes)
+            drawn[0] = llama_cpp.llama_sampler_sample(chain, self._context, -1)
+            return
+        self._weights.sample_rows(
             llama_cpp.llama_sampler_apply,
             chains,
             llama_cpp.llama_get_logits(self._context),
             len(drawn),
-            self._vocab_size,
+            self._weights.vocab_size,
             self._scratch,
             ctypes.c_void_p(drawn.ctypes.data),
             self._threads,
         )
-
-
-load = Llama
 
 
 def silence() -> None:
@@ -110,7 +166,7 @@ def _chain(greedy: bool, seed: int) -> Any:
     return chain
 
 
-def _free(batch: Any, context: Any, weights: Any) -> None:
+def _free(batch: Any, context: Any, weights: Weights) -> None:
+    """Holding the weights until now keeps them from being freed before their context."""
     llama_cpp.llama_batch_free(batch)
     llama_cpp.llama_free(context)
-    llama_cpp.llama_model_free(weights)

@@ -30,14 +30,21 @@ def asking(model: Model, questions: Sequence[str], index: int, rows: int, new_to
     return Job([model.ask(question) for question in chosen], new_tokens, seed=index)
 
 
-def batch(model: Model, index: int, rows: int, new_tokens: int) -> Job:
-    return Job(_excerpts(model, index, rows, BATCH_PROMPT_TOKENS), new_tokens, seed=index)
+def batch(
+    model: Model, index: int, rows: int, new_tokens: int, length: int = BATCH_PROMPT_TOKENS
+) -> Job:
+    return Job(_excerpts(model, index, rows, length), new_tokens, seed=index)
+
+
+def reading(model: Model, index: int, length: int, new_tokens: int, cached: bool = False) -> Job:
+    """The round's number comes first, so that no earlier round has left a block to reuse."""
+    (excerpt,) = _excerpts(model, index, 1, length)
+    prompt = (model.encode(f"{index}. ") + excerpt)[:length]
+    return Job([prompt], new_tokens, seed=index, cached=cached)
 
 
 def sharing(model: Model, index: int, rows: int, new_tokens: int) -> Job:
-    """The round's number comes first, so that no earlier round has left a block to reuse."""
-    (excerpt,) = _excerpts(model, index, 1, SHARED_TOKENS)
-    shared = (model.encode(f"{index}. ") + excerpt)[:SHARED_TOKENS]
+    (shared,) = reading(model, index, SHARED_TOKENS, new_tokens).prompts
     endings = _excerpts(model, index, rows, OWN_TOKENS)
     return Job([shared + ending for ending in endings], new_tokens, seed=index)
 
