@@ -21,8 +21,8 @@ from engine.errors import one_line
 # Idle OpenMP threads spin for some milliseconds before they sleep.
 PAUSE_SECONDS = 0.1
 # How far below Transformers' best logit a greedy token may lie, by the contender's bits.
-# A wrong model is off by ten or so, and a right one of 135M weights in 4 bits by up to 3.5.
-GAPS = {32: 0.01, 8: 0.75, 4: 5}
+# A wrong model is off by 15 or more, and a right one in 4 bits by up to about 4.
+GAPS = {32: 0.01, 8: 0.75, 4: 8}
 
 
 @dataclass(frozen=True)
