@@ -1,4 +1,4 @@
-// Vectors of the width that this build targets. Only this and model/byte_dot.h name instructions.
+// Vectors of the width that this build targets. Only this and byte_dot.h name instructions.
 #pragma once
 
 #include <cstdint>

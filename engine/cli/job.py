@@ -97,7 +97,7 @@ class Job:
         is_hidden = self._call.command.output == "-" and sys.stdout.isatty()
         worker = self._start_worker(stack)
         if isinstance(results, Resumable):  # only now is it known where Ray's workers run
-            results.state.settings["dtype"] = self._settings.dtype(worker.device_type)
+            results.state.settings.update(self._settings.dtypes(worker.device_type))
         start = time.perf_counter()
         records = worker.records(map(self._noted, chain([first], results.todo)))
         shown = with_bar(records, results.kept, self._total, lambda: worker.stats.generated_tokens)

@@ -25,6 +25,10 @@ def summary(
         parts.append(f"{stats.reused_tokens} tokens from the prefix cache")
     if call.engine.quantize != "none":
         parts.append(f"quantize {call.engine.quantize}")
+    for each in reversed(config.checkpoints):
+        if each.widened_types:
+            whose = "" if each is config.target else "the draft's "
+            parts.append(f"{whose}{', '.join(each.widened_types)} weights widened")
     if call.engine.is_lossy:
         parts.append("verify candidates (lossy)")
     parts += [f"seed {seed}", f"model {stats.model_backend}", f"sampler {stats.sampler_backend}"]

@@ -44,8 +44,14 @@ class TorchKVCache:
     """Each layer's keys and values as [slots, heads, size]. It attends a sequence at a time."""
 
     def __init__(
-        self, spec: CacheSpec, size: CacheSize, dtype: torch.dtype, device: torch.device
+        self,
+        spec: CacheSpec,
+        size: CacheSize,
+        dtype: torch.dtype,
+        device: torch.device,
+        arithmetic: torch.dtype | None = None,
     ) -> None:
+        self._arithmetic = arithmetic or dtype
         self.size, self.state = size, RecurrentState(spec.state, size, device)
         self.keys, self.values = list[Tensor](), list[Tensor]()
         for layer in spec.layers:
@@ -62,7 +68,7 @@ class TorchKVCache:
         sinks: Tensor | None = None,
     ) -> Tensor:
         keys, values, batch = self.keys[layer], self.values[layer], batch.within(params.window)
-        query, *own = (each.to(keys.dtype) for each in qkv)
+        query, own = qkv[0].to(self._arithmetic), [each.to(keys.dtype) for each in qkv[1:]]
         if own:
             # A hidden key's score is overwritten, but a hidden value is multiplied by 0, which
             # keeps a NaN. So a bad value's NaN moves to its key.
@@ -107,6 +113,7 @@ def _attend(
     sinks: Tensor | None,
 ) -> Tensor:
     count, heads, size = queries.shape
+    keys, values = keys.to(queries.dtype), values.to(queries.dtype)
     grouped = queries.transpose(0, 1).reshape(keys.shape[1], -1, size)  # by the key head they share
     scores = (grouped @ keys.permute(1, 2, 0)).float()
     if softcap is not None:

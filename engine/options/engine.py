@@ -25,7 +25,11 @@ _AUTO_OR_COUNT = Kind(int, "{auto,N}", "auto or a whole number, 0 or more", _aut
 class EngineOptions(Options):
     """What to load, and how to run it."""
 
-    model: str | None = option(None, text("MODEL"), "a Hugging Face hub name or a folder; required")
+    model: str | None = option(
+        None,
+        text("MODEL"),
+        "a Hugging Face hub name, a folder, a GGUF file, or org/repo:Q4_K_M; required",
+    )
     adapter: str | None = option(
         None,
         text("ADAPTER"),
@@ -44,7 +48,9 @@ class EngineOptions(Options):
         "on a CPU, narrows wider weights; on a GPU, the arithmetic, where auto is the checkpoint's",
     )
     quantize: str = option(
-        "none", choice("none", "int8"), "int8 rounds the model to 8 bits, which changes its text"
+        "none",
+        choice("none", "int8", "int4"),
+        "rounds the model to 8 or to 4 bits, which changes its text",
     )
     device: str = option(
         "auto", _DEVICE, "where to run; auto takes a GPU if there is one, and nothing needs the CPU"
@@ -68,6 +74,11 @@ class EngineOptions(Options):
     kv_cache_tokens: int | None = option(
         None, integer(1), "tokens that the cache holds; if unset, fitted to the batch and memory"
     )
+    kv_cache_dtype: str = option(
+        "auto",
+        choice("auto", "float32", "float16", "bfloat16"),
+        "what the cache stores; on a CPU, auto is float16 for GGUF and int4, and else float32",
+    )
     max_model_len: int | None = option(
         None, integer(1), "most tokens of prompt and output together; if unset, the model's limit"
     )
@@ -83,7 +94,7 @@ class EngineOptions(Options):
     )
     draft_quantize: str = option(
         "auto",
-        choice("auto", "none", "int8"),
+        choice("auto", "none", "int8", "int4"),
         "as quantize, for the draft; auto is int8 where that can run",
     )
     verify: str = option(
@@ -106,10 +117,10 @@ class EngineOptions(Options):
     @property
     def cpu_only_option(self) -> str | None:
         """A setting that no GPU can run."""
-        if self.quantize == "int8":
-            return "quantize int8"
-        if self.draft not in (None, "none", "ngram") and self.draft_quantize == "int8":
-            return "draft_quantize int8"
+        if self.quantize != "none":
+            return f"quantize {self.quantize}"
+        if self.draft not in (None, "none", "ngram") and self.draft_quantize.startswith("int"):
+            return f"draft_quantize {self.draft_quantize}"
         if self.draft == "self" and self.draft_quantize == "auto":
             return "draft self"
         return "model_backend cpu" if self.model_backend == "cpu" else None

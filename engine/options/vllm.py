@@ -76,9 +76,10 @@ _REFUSED = {
         _Refused('encode with get_tokenizer(), and pass {"prompt_token_ids": ...}', ({},)),
     ),
     "prompt_token_ids": _Refused('pass each prompt as {"prompt_token_ids": ...}'),
-    "quantization": _Refused("set quantize"),
-    "kv_cache_dtype": _Refused("the cache follows dtype", ("auto",)),
-    "load_format": _Refused("model names safetensors weights", ("auto", "safetensors")),
+    "quantization": _Refused("set quantize; GGUF, FP8 and MXFP4 load with no option"),
+    "load_format": _Refused(
+        "model names safetensors or a GGUF file", ("auto", "safetensors", "gguf")
+    ),
     "model_impl": _Refused("set model_backend", ("auto",)),
     "tokenizer_mode": _Refused("tokenizer names another tokenizer", ("auto", "hf")),
     "tokenizer_revision": _Refused("set revision, or tokenizer"),

@@ -7,8 +7,8 @@ import torch
 
 from engine.errors import InputError, warn
 from engine.modeling.backends.base import LoadConfig
-from engine.modeling.backends.choice import why_no_int8
-from engine.modeling.checkpoint import Checkpoint
+from engine.modeling.backends.choice import why_no_quantization
+from engine.modeling.checkpoint import Checkpoint, TooLargeToWidenError
 from engine.modeling.forward_batch import STEP_SIZES, StepSize
 from engine.options.call import Call
 from engine.options.engine import EngineOptions
@@ -18,7 +18,7 @@ from engine.sampling.sampler import choose_sampler
 from engine.scheduling.limits import Capacity
 from engine.spec_decode.draft_length import LENGTHS
 from engine.structured.grammars import Grammars
-from engine.system.memory import device_memory, host_memory
+from engine.system.memory import device_memory, gib, host_memory
 from engine.text.detokenizer import Vocabulary
 from engine.text.messages import Conversation
 from engine.text.prompts import PromptEncoder
@@ -31,22 +31,21 @@ CACHE_SHARE = {"cpu": 0.25, "cuda": 0.7}  # of what the weights leave; activatio
 RESULT_SHARE = 2 / 3  # of the host's memory that the weights and the KV cache leave
 LEAST_RESULT_BYTES = 64 << 20  # beside a cache that was asked to take all
 LARGE_GPU_BYTES = 64 << 30
-_QUANTIZATIONS = {"none": None, "int8": torch.int8}
 
 
 class EngineConfig:
     def __init__(self, options: EngineOptions, memory: int | None = None, sharers: int = 1) -> None:
         """`memory` stands in for the device's, which this many engines are to share."""
         self.options = options
-        self.device = device = _choose_device(options)
         model, limit = str(options.model), options.max_model_len
-        dtype = None if options.dtype == "auto" else getattr(torch, options.dtype)
-        quantization = _QUANTIZATIONS[options.quantize]
-        self.step_size = size = step_size(device, options.max_batch_size)
-        self._load = load = LoadConfig(device, dtype, quantization, options.model_backend, size)
-        target = Checkpoint(
-            "model", model, load, limit, options.revision, options.tokenizer, options.adapter
-        )
+        try:
+            target = self._open_target(_choose_device(options))
+        except TooLargeToWidenError as error:
+            if options.device != "auto" or "cuda" in (options.model_backend, options.sampler):
+                raise
+            warn(f"running on the CPU, since {error}")
+            target = self._open_target(torch.device("cpu"))
+        self.device, self.step_size = device, size = self._load.device, self._load.step_size
         self.target, self.context = target, target.context
         self.sampler = choose_sampler(options.sampler, device, self.target.vocab_size)
         if limit is not None and limit > self.context:
@@ -105,7 +104,21 @@ class EngineConfig:
 
     @property
     def auto_draft_quantize(self) -> str:
-        return "none" if why_no_int8(self._load) else "int8"
+        return "none" if why_no_quantization(self._load) else "int8"
+
+    def _open_target(self, device: torch.device) -> Checkpoint:
+        options = self.options
+        dtype, cache_dtype = (
+            None if name == "auto" else getattr(torch, name)
+            for name in (options.dtype, options.kv_cache_dtype)
+        )
+        quantization = None if options.quantize == "none" else options.quantize
+        size = step_size(device, options.max_batch_size)
+        self._load = LoadConfig(
+            device, dtype, quantization, options.model_backend, size, cache_dtype
+        )
+        files = options.revision, options.tokenizer, options.adapter
+        return Checkpoint("model", str(options.model), self._load, options.max_model_len, *files)
 
     def _choose_draft(self) -> Checkpoint | None:
         options, target = self.options, self.target
@@ -114,14 +127,19 @@ class EngineConfig:
             return None
         if quantize == "auto":
             quantize = "int8" if name == "self" else self.auto_draft_quantize
-        load = self._load._replace(quantization=_QUANTIZATIONS[quantize])
+        load = self._load._replace(quantization=None if quantize == "none" else quantize)
         if name == "self":
-            if load.quantization and (cause := why_no_int8(load)):
-                raise InputError(f"draft self is an 8-bit copy of the model: {cause}")
-            if not load.quantization or load == self._load:
-                warn("draft self cannot pay, since it is no smaller than the model")
-                return target
-            return target.as_own_draft(load)
+            if load.quantization and (cause := why_no_quantization(load)):
+                raise InputError(f"draft self is a quantized copy of the model: {cause}")
+            if load.quantization and options.quantize not in (quantize, "int4"):
+                draft = target.as_own_draft(load)
+                if (
+                    not target.stored_types
+                    or draft.backend.weight_bytes < target.backend.weight_bytes
+                ):
+                    return draft
+            warn("draft self cannot pay, since it is no smaller than the model")
+            return target
         draft = Checkpoint("draft", name, load, self.context)
         require_one_tokenizer(target, draft, but_for_added=True)
         return draft
@@ -131,7 +149,7 @@ class EngineConfig:
         options, device, spare = self.options, self.device, self._memory - self._weight_bytes
         draft = None if options.draft == "self" else self.draft
         target_model, draft_model = (
-            CachedModel(x.backend.cache_spec, x.cache_number_bytes, x.context) if x else NO_MODEL
+            CachedModel(x.backend.cache_spec, x.cache_dtype.itemsize, x.context) if x else NO_MODEL
             for x in (self.target, draft)
         )
         plan = CachePlan(
@@ -141,13 +159,13 @@ class EngineConfig:
         # One sequence's recurrent state may take more than the share.
         budget = max(budget, min(spare, 2 * replace(plan, tokens=1).bytes))
         if not (default := plan.most_tokens(budget, plan.useful_tokens)):
-            sizes = f"need {_gib(self._weight_bytes)}, and {device} has {_gib(self._memory)}"
+            sizes = f"need {gib(self._weight_bytes)}, and {device} has {gib(self._memory)}"
             raise InputError(f"too little memory: the weights {sizes}")
         tokens = options.kv_cache_tokens or default
         if (room := plan.most_tokens(spare, tokens)) < tokens:
             raise InputError(
                 f"too little memory for kv_cache_tokens {tokens:,}: {device} has "
-                f"{_gib(spare)} beside the weights, which holds {room:,} tokens at most"
+                f"{gib(spare)} beside the weights, which holds {room:,} tokens at most"
             )
         plan = replace(plan, tokens=tokens)
         return plan if self.spare_tokens else plan.keeping_more(budget)
@@ -155,10 +173,6 @@ class EngineConfig:
     @property
     def _weight_bytes(self) -> int:
         return sum(each.backend.weight_bytes for each in self.checkpoints)
-
-
-def _gib(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB"
 
 
 def step_size(device: torch.device, max_batch_size: int | None) -> StepSize:

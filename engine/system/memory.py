@@ -30,6 +30,10 @@ def host_memory() -> int:
     return max(0, int(min(rooms)))
 
 
+def gib(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB"
+
+
 def _in_use(counter: str) -> int:
     with suppress(OSError):
         if found := re.search(rf"{counter}:\s*(\d+) kB", Path("/proc/self/status").read_text()):

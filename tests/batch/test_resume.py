@@ -202,6 +202,7 @@ def test_a_hub_models_revision_is_its_commit(job):
         ("--template Q:{prompt}", "template was unset"),
         ("--no-row-settings", "row_settings was true"),
         ("--quantize int8", 'quantize was "none", and is now "int8"'),
+        ("--kv-cache-dtype float16", 'kv_cache_dtype was "float32", and is now "float16"'),
         ("--max-model-len 100", "max_model_len was unset"),
         ("--draft ngram --verify candidates", 'verify was unset, and is now "candidates"'),
         ("--shard 1/2", 'shard was "0/1"'),
@@ -582,6 +583,7 @@ def test_a_job_of_version_1_goes_on_unless_it_has_misread_a_second_header(job, d
         ("--quantize int8", "transformers", 'model_backend was "cpu", and is now "transformers"'),
         ("--draft DRAFT --verify candidates", "reference", 'draft_quantize was "int8"'),
         ("--quantize int8", "cpu", None),
+        ("--quantize int4", "cpu", None),
         ("--quantize none", "reference", None),
     ],
 )

@@ -16,6 +16,7 @@ from engine.options.engine import EngineOptions
 from engine.runtime.config import EngineConfig
 from engine.sampling import cuda
 from tests import fake_gpu, families, tiny
+from tests.modeling import gguf_models
 
 SIZES = {"vocab_size": 50, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 16}
 FAMILIES = {
@@ -281,3 +282,23 @@ def test_labels_go_on_from_a_copy_of_their_prompts_last_block(gpu, tmp_path):
     ours, on_cpu = (x.generate(LONG[:20], params)[0].outputs[0] for x in (llm, tiny.load(folder)))
     assert ours.label_probs == pytest.approx(on_cpu.label_probs, rel=1e-3)
     assert llm.stats.reused_tokens == 19
+
+
+def test_a_gpu_widens_a_quantized_file_and_its_cache_follows_dtype(gpu):
+    file = str(gguf_models.path("qwen3"))
+    llm = LLM(file, dtype="float32", **LOAD)
+    assert llm.stats.model_backend == "cuda"
+    assert families.distance(llm, gguf_models.model("qwen3"), [5, 6, 7], 1) < 1e-4
+    with pytest.raises(ValueError, match="on a GPU the cache follows dtype, which is bfloat16"):
+        LLM(file, kv_cache_dtype="float32", **LOAD)
+
+
+def test_auto_takes_the_cpu_for_a_file_that_would_not_fit_once_widened():
+    options = EngineOptions(model=str(gguf_models.path("qwen3")))
+    with fake_gpu.installed() as gpu:
+        gpu.memory = 40_000
+        with pytest.warns(RuntimeWarning, match="running on the CPU, since a GPU widens model"):
+            config = EngineConfig(options)
+        assert (config.target.backend.name, config.target.cache_dtype) == ("cpu", torch.float16)
+        with pytest.raises(ValueError, match=r"a GPU widens model .* to bfloat16, which takes"):
+            EngineConfig(options.changed({"device": "cuda"}))

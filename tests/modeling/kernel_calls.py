@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from engine.modeling import ops
+from engine.modeling.backends.cpu.formats import roundings
 from engine.modeling.backends.cpu.kv_cache import CpuKVCache
 from engine.modeling.backends.cpu.matrix import Packer
 from engine.modeling.backends.cpu.program import Program
@@ -26,17 +27,24 @@ CPU = torch.device("cpu")
 def compiled(op, tensors, inputs=(), dtype=None, backend="cpu"):
     """A function of the inputs. `tensors` are the weights, in the order that `op` names them."""
     graph = Graph([op], list(inputs))
-    weights = dict(zip(graph.weights, map(Weight.of, tensors), strict=True))
+    weights = dict(
+        zip(
+            graph.weights,
+            (x if isinstance(x, Weight) else Weight.of(x) for x in tensors),
+            strict=True,
+        )
+    )
     if backend == "reference":
         program = Interpreter(graph, weights, torch.float32, CPU)
     else:
-        program = Program(graph, Packer(weights, dtype if dtype == torch.int8 else None, Arena()))
+        quantization = {torch.int8: "int8", "int4": "int4"}.get(dtype)
+        program = Program(graph, Packer(weights, roundings(weights, quantization), Arena()))
     return lambda *x, batch=None: program.run(batch, None, *x)[0]
 
 
 def linear(weights, dtype, biases=None, activation=None, backend="cpu"):
     x = ops.Input(weights.shape[1])
-    op = ops.Linear(x, {"a": len(weights)}, biases is not None, activation)
+    op = ops.Linear(x, {"a": weights.shape[0]}, biases is not None, activation)
     return compiled(op, [weights] if biases is None else [weights, biases], [x], dtype, backend)
 
 
@@ -72,14 +80,14 @@ class Texts:
         sizes = (heads * group, key_size), (heads, key_size), (heads, value_size)
         self.numbers = [[torch.randn(length, *size) for size in sizes] for length in lengths]
 
-    def native(self):
-        cache = CpuKVCache(self.spec, self.size)
+    def native(self, dtype=torch.float32):
+        cache = CpuKVCache(self.spec, self.size, dtype)
         for blocks in (cache.memory.blocks, cache.memory.window_blocks):
             blocks.fill_(torch.nan)  # as a failed request might leave them
         return cache
 
-    def reference(self):
-        return TorchKVCache(self.spec, self.size, torch.float32, CPU)
+    def reference(self, dtype=torch.float32):
+        return TorchKVCache(self.spec, self.size, dtype, CPU, torch.float32)
 
     def attend(self, cache, params, chunk):
         """Feeds `chunk` tokens of every sequence at a time, and returns all results in order."""

@@ -96,8 +96,8 @@ def on_reference(graph, weights, passes):
 
 
 def on_cpu(graph, weights, passes):
-    program = Program(graph, Packer(weights, None, Arena()))
-    cache = CpuKVCache(graph.cache_spec, SIZE)
+    program = Program(graph, Packer(weights, {}, Arena()))
+    cache = CpuKVCache(graph.cache_spec, SIZE, torch.float32)
     return fed(lambda batch: program.run(batch, cache.memory)[0], passes)
 
 

@@ -124,10 +124,10 @@ def test_a_pass_returns_hidden_states_beside_its_logits(tmp_path):
     graph = graph_of(model.config)
     weights, _ = open_weights([tmp_path / "model.safetensors"], graph, torch.float32)
     batch = ForwardBatch.of([SequenceChunk(IDS, 0, [0, 1, 2], sampled=3)], tiny.VOCAB_SIZE, CPU)
-    program = Program(graph, Packer(weights, None, Arena()))
+    program = Program(graph, Packer(weights, {}, Arena()))
     interpreter = Interpreter(graph, weights, torch.float32, CPU)
     for _, hidden in [
-        program.run(batch, CpuKVCache(graph.cache_spec, CacheSize(3)).memory),
+        program.run(batch, CpuKVCache(graph.cache_spec, CacheSize(3), torch.float32).memory),
         interpreter.run(batch, TorchKVCache(graph.cache_spec, CacheSize(3), torch.float32, CPU)),
     ]:
         torch.testing.assert_close(hidden, seen[0][0, -3:], rtol=1e-4, atol=1e-4)

@@ -32,7 +32,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 
 def unrounded(model, **options):
     """With no rounding of activations or of the KV cache, which would hide a small mistake."""
-    return tiny.load(str(model), model_backend="reference", **options)
+    return tiny.load(str(model), model_backend="reference", kv_cache_dtype="float32", **options)
 
 
 def checkpoint(model, **options):
@@ -102,7 +102,6 @@ def test_the_tokenizer_template_end_tokens_and_sampling_defaults_come_from_the_f
     assert model.sampling_defaults == {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
     assert model.read_tokenizer(add_bos_token=False).encode("H") == original.encode("H")[1:]
     assert model.is_gguf
-    assert model.stored_bytes == sum(x.n_bytes for x in gguf.GGUFReader(path("llama")).tensors)
     assert model.tokenizer_revision() is None
 
 
@@ -129,7 +128,7 @@ def test_a_file_runs_on_the_kernels_and_drafts_for_its_safetensors(tmp_path):
     expected = tiny.ids(tiny.load(folder).generate("Hi", GREEDY))
     assert tiny.ids(llm.generate("Hi", GREEDY)) == expected
     assert llm.stats.accepted_tokens > 0
-    assert not checkpoint(folder).is_gguf and checkpoint(folder).stored_bytes is None
+    assert not checkpoint(folder).is_gguf
 
 
 @pytest.mark.parametrize(

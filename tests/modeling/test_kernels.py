@@ -170,13 +170,38 @@ def test_a_rotation_multiplies_complex_numbers(half, backend):
         (KVShape(2, 5, 136), 2, AttentionParams(1.0, window=70)),
     ],
 )
-def test_attention_matches_the_reference_with_the_same_bits_in_any_chunks(shape, group, scoring):
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_attention_matches_the_reference_with_the_same_bits_in_any_chunks(
+    shape, group, scoring, dtype
+):
     texts = Texts([150, 1, BLOCK_SIZE, 67], shape, group, scoring.window)
-    whole = texts.attend(texts.native(), scoring, 150)
-    assert_close(whole, texts.attend(texts.reference(), scoring, 150))
+    whole = texts.attend(texts.native(dtype), scoring, 150)
+    assert_close(whole, texts.attend(texts.reference(dtype), scoring, 150))
     for count, chunk in [(1, 1), (2, 2), (3, 5), (7, 33)]:
         with threads(count):
-            assert bits(texts.attend(texts.native(), scoring, chunk)) == bits(whole)
+            assert bits(texts.attend(texts.native(dtype), scoring, chunk)) == bits(whole)
+
+
+@pytest.mark.parametrize("window", [None, 3, 300])
+def test_attention_has_the_same_bits_when_threads_share_out_a_long_text(window):
+    texts, scoring = Texts([790], KVShape(1, 8, 20), 2, window), AttentionParams(1.0, window)
+    with threads(1):
+        whole = texts.attend(texts.native(torch.float16), scoring, 790)
+    assert_close(whole, texts.attend(texts.reference(torch.float16), scoring, 790))
+    with threads(2):
+        for chunk in (1, 7, 100):
+            assert bits(texts.attend(texts.native(torch.float16), scoring, chunk)) == bits(whole)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+def test_the_cache_rounds_as_torch_does(dtype):
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).float()
+    ties = (halves[1:] + halves[:-1]) / 2
+    numbers = torch.cat([halves, ties, ties * 1.0001, torch.tensor([65519.9, 65520, 1e10, 1e-10])])
+    texts = Texts([1], KVShape(1, 1, len(numbers)), 1)
+    texts.numbers[0][2][0, 0] = numbers
+    (stored,) = texts.attend(texts.native(dtype), AttentionParams(1.0), 1)[0]
+    torch.testing.assert_close(stored, numbers.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("spoiled", [1, 2], ids=["key", "value"])

@@ -89,7 +89,7 @@ def test_key_heads_that_cannot_be_shared_evenly_are_named(tmp_path):
 
 def test_a_cache_that_the_system_refuses_names_its_option():
     with pytest.raises(ValueError, match=r"refused a cache .* lower kv_cache_tokens"):
-        CpuKVCache(tiny.cache_spec(KVShape(1, 64, 64)), CacheSize(2**48))
+        CpuKVCache(tiny.cache_spec(KVShape(1, 64, 64)), CacheSize(2**48), torch.float32)
 
 
 def test_a_rotary_scheme_that_changes_with_length_is_capped(tmp_path):

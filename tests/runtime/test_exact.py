@@ -14,8 +14,8 @@ from tests.exact import threads
 SIZES = {"hidden_size": 72, "intermediate_size": 150, "head_dim": 18}  # no whole vectors
 MODELS = {
     "llama": (torch.bfloat16, {"tie_word_embeddings": True}, {}),
-    "mistral": (torch.float16, {"sliding_window": 21}, {}),
-    "qwen2": (torch.float32, {}, {}),
+    "mistral": (torch.float16, {"sliding_window": 21}, {"quantize": "int4"}),
+    "qwen2": (torch.float32, {}, {"kv_cache_dtype": "bfloat16"}),
     "qwen3": (torch.bfloat16, {}, {"quantize": "int8"}),
     "gpt2": (torch.float32, {"tie_word_embeddings": False}, {}),
 }

@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 
 from engine.modeling import ops
-from engine.modeling.backends.cpu.abi import ACTIVATIONS, FORMATS
+from engine.modeling.backends.cpu.abi import ACTIVATIONS, FORMATS, GGML_BITS
 from engine.modeling.backends.cpu.program import Program
 from engine.modeling.backends.cuda.check import random_weights
 from engine.modeling.cache_spec import (
@@ -15,6 +15,7 @@ from engine.modeling.cache_spec import (
 from engine.modeling.forward_batch import SequenceChunk
 from engine.modeling.graph import Graph
 from engine.modeling.weights.weight import Weight
+from tests.blocks import random_weight, size_of
 from tests.exact import bits, threads
 from tests.modeling import op_cases
 from tests.modeling.kernel_calls import CPU, Texts, batch_of, compiled, linear, norm, rotary
@@ -65,7 +66,11 @@ def _linear(rng):
     inputs, activation = _size(rng, 5, 70, 300, 2200), rng.choice([None, "gelu_tanh", "swiglu"])
     outputs = _size(rng, 5, 70, 200) * (1 + (activation == "swiglu"))
     biases = rng.choice([None, torch.randn(outputs)])
-    layer = linear(_weights(rng, outputs, inputs), rng.choice(FORMATS), biases, activation)
+    weights, kind = _weights(rng, outputs, inputs), rng.choice([*FORMATS, "int4", *GGML_BITS])
+    if kind in GGML_BITS:
+        inputs += -inputs % size_of(kind)
+        weights = random_weight(kind, outputs, inputs)
+    layer = linear(weights, kind, biases, activation)
     _check_rows(rng, inputs, lambda x, _: layer(x))
 
 
@@ -76,7 +81,7 @@ def _embedding(rng):
         "places", len(ids), width, True, residual=ops.Embedding("words", size, width)
     )
     tables = _weights(rng, size, width), _weights(rng, len(ids), width)
-    run = compiled(ops.Select(op), tables, dtype=rng.choice(FORMATS))
+    run = compiled(ops.Select(op), tables, dtype=rng.choice([*FORMATS, "int4"]))
     whole, last = (run(batch=batch_of(SequenceChunk(ids, 0, range(13), n))) for n in (len(ids), 1))
     assert bits(last) == bits(whole[-1:])
 
@@ -102,16 +107,17 @@ def _rotation(rng):
 
 def _attention(rng):
     shape = KVShape(_size(rng, 3), _size(rng, 5, 140), _size(rng, 5, 140))
-    lengths = [_size(rng, 3, 40, 130) for _ in range(rng.randint(2, 4))]
+    lengths = [_size(rng, 3, 40, 130, 600) for _ in range(rng.randint(2, 4))]
     window, softcap = rng.choice([None, 1, 21, 2**40]), rng.choice([None, 1e-30, 30])
     texts = Texts(lengths, shape, _size(rng, 1, 8), window)
     scoring = AttentionParams(rng.choice([0.1, 1e-30, 1e30]), window, softcap)
-    sound = texts.attend(texts.native(), scoring, max(lengths))[: lengths[0]]
+    dtype = rng.choice(FORMATS[:3])
+    sound = texts.attend(texts.native(dtype), scoring, max(lengths))[: lengths[0]]
     for numbers in texts.numbers[1:]:
         for x in rng.sample(numbers, rng.randint(1, 3)):
             x.copy_(hostile_rows(rng, len(x), x[0].numel()).view_as(x))
     chunk = rng.randint(-(-max(lengths) // 8), max(lengths))
-    assert bits(texts.attend(texts.native(), scoring, chunk)[: lengths[0]]) == bits(sound)
+    assert bits(texts.attend(texts.native(dtype), scoring, chunk)[: lengths[0]]) == bits(sound)
 
 
 def _experts(rng):
@@ -123,7 +129,7 @@ def _experts(rng):
         _weights(rng, *spec.shape) if spec.shape[1:] else torch.randn(spec.shape)
         for spec in Graph([op], [x]).weights.values()
     ]
-    run = compiled(op, tensors, [x], rng.choice(FORMATS))
+    run = compiled(op, tensors, [x], rng.choice([*FORMATS, "int4"]))
     _check_rows(rng, x.width, lambda rows, _: run(rows))
 
 

@@ -35,6 +35,7 @@ struct TileRegister {
 struct AmxProduct {
   using Slice = PairSlice;
   static constexpr int kRowsTogether = 16, kMostRows = 32, kPieces = 3;
+  static constexpr bool kTakesAnyRows = false;
   static constexpr int64_t kBlockBytes = 896 << 10;
 
   // One row's part of a slice. Each piece has the next 8 of a number's 24 bits.
@@ -105,7 +106,7 @@ struct AmxProduct {
         upper.stream(inputs->pieces[piece], sizeof(Inputs));
         upper_left.add_product(upper, left), upper_right.add_product(upper, right);
         TOKENRACE_UNROLL
-        for (int i = piece; i < kPlanes; i += kPieces) ahead.fetch(parts.take());
+        for (int i = piece; i < Slice::kPlanes; i += kPieces) ahead.fetch(parts.take());
         if (!kHasLower) continue;
         lower.stream(inputs[kRowsTogether].pieces[piece], sizeof(Inputs));
         lower_left.add_product(lower, left), lower_right.add_product(lower, right);

@@ -1,236 +1,178 @@
-// Paged attention. In a block, each head has its values as [token][size], and then its keys as
-// [size][token]. So scores and results both grow lane by lane, each in one chain of multiply-adds
-// over exactly its own terms, whichever queries share its tile.
+// Paged attention, in float32. A query attends to each segment of its text by itself, and those
+// results are merged in order. So its bits are the same if threads share out the segments.
 #pragma once
 
-#include <cmath>
-
-#include "common/thread_pool.h"
-#include "model/cpu/activations.h"
+#include "model/cpu/attention_tile.h"
+#include "model/cpu/formats.h"
 
 namespace tokenrace::model {
 
 class Attention {
-  static constexpr int kMostQueries = kLanes == 16 ? 6 : 3;
-  static constexpr int kVectors = 4;  // of sums, for each query
-  static constexpr int kSpan = kVectors * kLanes;
-
  public:
-  // For each thread: a tile's scores, from the start of a block to the end of a span.
-  static int64_t scratch_floats(int64_t longest) {
-    return kMostQueries * (divide_up(longest, kSpan) + 1) * kSpan;
+  static int64_t own_floats(const Step& step) { return kTileQueries * partial_floats(step); }
+
+  static int64_t shared_bytes(const Step& step, const Pass& pass, int threads) {
+    const int64_t floats = split_segments(step, pass, threads) * floats_of_segment(step, pass);
+    return most_tasks(step, pass) * sizeof(Task) + floats * sizeof(float);
   }
 
-  // Of a tile of queries, which are numbered by token and then by head within their group.
-  struct Start {
-    int64_t chunk, head, first;
-  };
-
-  static int64_t most_tiles(const Step& step, const Pass& pass) {
-    const int64_t heads = step.kv_heads, group = step.in.width / step.size / heads;
-    return heads * (pass.tokens * group / kMostQueries + pass.chunks);
-  }
-
-  Attention(const Step& step, const Pass& pass, float* scratch, int64_t scratch_floats,
-            Start* starts)
+  Attention(const Step& step, const Pass& pass, float* own, int64_t own_floats, void* shared)
       : step_(step),
         pass_(pass),
-        blocks_(step.window ? pass.window_blocks : pass.blocks),
-        key_size_(step.size),
-        heads_(step.kv_heads),
-        value_size_(step.out.width / (step.in.width / key_size_)),
-        group_(step.in.width / key_size_ / heads_),
-        scores_(scratch),
-        scores_each_(scratch_floats / kMostQueries),
-        starts_(starts) {}
+        group_(heads(step) / step.kv_heads),
+        value_size_(step.out.width / heads(step)),
+        own_(own),
+        own_floats_(own_floats),
+        tasks_(static_cast<Task*>(shared)),
+        partials_(reinterpret_cast<float*>(tasks_ + most_tasks(step, pass))) {}
 
   void run(ThreadPool& pool) const {
     if (step_.keys.width) pool.run(pass_.tokens, [&](int64_t row, int) { keep(row); });
-    int64_t tiles = 0;
-    for (int64_t chunk = 0; chunk < pass_.chunks; ++chunk) {
-      const int64_t end = pass_.query_starts[chunk + 1] * group_;
-      for (int64_t head = 0; head < heads_; ++head) {
-        for (int64_t first = pass_.query_starts[chunk] * group_; first < end;
-             first += kMostQueries) {
-          starts_[tiles++] = {chunk, head, first};
-        }
-      }
+    const int64_t tasks = list_tasks(), segments = split_segments(step_, pass_, pool.threads());
+    if (segments) {
+      pool.run(tasks * segments,
+               [&](int64_t item, int) { attend_ahead(tasks_[item / segments], item % segments); });
     }
-    pool.run(tiles, [&](int64_t tile, int thread) {
-      const Start start = starts_[tile];
-      float* const scores = scores_ + thread * kMostQueries * scores_each_;
-      with_constant<kMostQueries>(
-          pass_.query_starts[start.chunk + 1] * group_ - start.first,
-          [&](auto count) { attend<count()>(start.chunk, start.head, start.first, scores); });
+    pool.run(tasks, [&](int64_t task, int thread) {
+      finish(tasks_[task], segments ? nullptr : own_ + thread * own_floats_);
     });
   }
 
  private:
-  struct Query {
-    const float* in;
-    float* out;
-    Range seen;         // positions
-    float* weights;     // from the tile's origin on
-    const float* sink;  // or null
-    float total;
+  // They take turns on a segment while it is in the cache.
+  static constexpr int kTaskQueries = 8 * kTileQueries;
+
+  // Queries that share a head of keys. They are numbered by token, and then within their group.
+  struct Task {
+    int64_t chunk, head, first, count;
   };
 
-  // Some queries of one sequence that share a head of keys, in the order of their positions.
-  template <int kCount>
-  struct Tile {
-    Query queries[kCount];
-    const int64_t* table;
-    int64_t head, origin, end;
-  };
-
-  float* values_in(int64_t block, int64_t head) const {
-    return blocks_.first + block * blocks_.stride + step_.cache_offset +
-           head * kCacheBlockSize * (value_size_ + key_size_);
+  static int64_t heads(const Step& step) { return step.in.width / step.size; }
+  static int64_t partial_floats(const Step& step) {
+    return Partials::floats_each(step.out.width / heads(step));
   }
-  float* keys_in(int64_t block, int64_t head) const {
-    return values_in(block, head) + kCacheBlockSize * value_size_;
+  static int64_t floats_of_segment(const Step& step, const Pass& pass) {
+    return pass.tokens * heads(step) * partial_floats(step);
+  }
+  static int64_t most_tasks(const Step& step, const Pass& pass) {
+    return pass.tokens * heads(step) / kTaskQueries + step.kv_heads * pass.chunks;
+  }
+
+  // How many segments to share out, or 0 if the tasks alone keep the threads busy.
+  static int64_t split_segments(const Step& step, const Pass& pass, int threads) {
+    constexpr int64_t kTasksEach = 8, kMostFloats = 8 << 20;
+    if (threads == 1 || !pass.tokens || most_tasks(step, pass) >= kTasksEach * threads) return 0;
+    const int64_t last = *std::max_element(pass.positions, pass.positions + pass.tokens);
+    const int64_t segments = last / kSegment + 1;
+    return segments > 1 && segments * floats_of_segment(step, pass) <= kMostFloats ? segments : 0;
+  }
+
+  int64_t list_tasks() const {
+    int64_t count = 0;
+    for (int64_t chunk = 0; chunk < pass_.chunks; ++chunk) {
+      const int64_t start = pass_.query_starts[chunk] * group_;
+      const int64_t end = pass_.query_starts[chunk + 1] * group_;
+      for (int64_t head = 0; head < step_.kv_heads; ++head) {
+        for (int64_t first = start; first < end; first += kTaskQueries) {
+          tasks_[count++] = {chunk, head, first, std::min<int64_t>(kTaskQueries, end - first)};
+        }
+      }
+    }
+    return count;
   }
 
   void keep(int64_t row) const {
-    const int64_t block = blocks_.slot_mapping[row] / kCacheBlockSize,
-                  token = blocks_.slot_mapping[row] % kCacheBlockSize;
-    for (int64_t head = 0; head < heads_; ++head) {
-      std::copy_n(pass_.at(step_.values, row) + head * value_size_, value_size_,
-                  values_in(block, head) + token * value_size_);
-      const float* key = pass_.at(step_.keys, row) + head * key_size_;
-      float* to = keys_in(block, head) + token;
-      for (int64_t i = 0; i < key_size_; ++i) to[i * kCacheBlockSize] = key[i];
+    with_element(pass_.cache_format, [&](auto x) {
+      const KvBlocks<decltype(x)> cache(step_, pass_);
+      for (int64_t head = 0; head < step_.kv_heads; ++head) cache.keep(row, head);
+    });
+  }
+
+  int64_t row_of(const Task& task, int i) const { return (task.first + i) / group_; }
+  int64_t head_of(const Task& task, int i) const {
+    return task.head * group_ + (task.first + i) % group_;
+  }
+
+  void list_queries(const Task& task, Query* queries) const {
+    for (int i = 0; i < task.count; ++i) {
+      const int64_t end = pass_.positions[row_of(task, i)] + 1;
+      queries[i] = {pass_.at(step_.in, row_of(task, i)) + head_of(task, i) * step_.size,
+                    {step_.window ? std::max<int64_t>(0, end - step_.window) : 0, end}};
     }
   }
 
-  template <int kCount>
-  void attend(int64_t chunk, int64_t head, int64_t first, float* scores) const {
-    Tile<kCount> tile;
-    for (int i = 0; i < kCount; ++i) {
-      const int64_t row = (first + i) / group_, own_head = head * group_ + (first + i) % group_;
-      const int64_t end = pass_.positions[row] + 1;
-      tile.queries[i] = {pass_.at(step_.in, row) + own_head * key_size_,
-                         pass_.at(step_.out, row) + own_head * value_size_,
-                         {step_.window ? std::max<int64_t>(0, end - step_.window) : 0, end},
-                         scores + i * scores_each_,
-                         step_.shifts ? step_.shifts + own_head : nullptr,
-                         0};
-    }
-    tile.table = pass_.block_tables + blocks_.table_starts[chunk];
-    tile.head = head;
-    tile.origin = tile.queries[0].seen.first / kCacheBlockSize * kCacheBlockSize;
-    tile.end = tile.queries[kCount - 1].seen.end;
-    for (int64_t at = tile.origin; at < tile.end; at += kSpan) score(tile, at);
-    for (Query& query : tile.queries) weigh(query, tile.origin);
-    for (int64_t column = 0; column < value_size_; column += kSpan) mix(tile, column);
+  // Where split work leaves the results of a task's queries, from `first` on.
+  Partials kept(const Task& task, int first, int64_t segment) const {
+    const int64_t before = (segment * step_.kv_heads + task.head) * pass_.tokens * group_;
+    const int64_t each = Partials::floats_each(value_size_);
+    return {partials_ + (before + task.first + first) * each, each};
   }
 
-  // Scores a span of positions. An unwritten slot spoils only its own lane, which `weigh` skips.
-  template <int kCount>
-  void score(const Tile<kCount>& tile, int64_t first) const {
-    const float* keys[kVectors];
-    for (int v = 0; v < kVectors; ++v) {
-      const int64_t at = first + v * kLanes < tile.end ? first + v * kLanes : first;
-      keys[v] = keys_in(tile.table[at / kCacheBlockSize], tile.head) + at % kCacheBlockSize;
+  // The tile of a task's queries from `first` on.
+  void attend(const Task& task, const Query* queries, int first, int64_t segment,
+              Partials results) const {
+    const int64_t count = std::min<int64_t>(kTileQueries, task.count - first);
+    const Query* const own = queries + first;
+    if (own[0].within(segment).first >= own[count - 1].within(segment).end) return;
+    with_element(pass_.cache_format, [&](auto x) {
+      using Element = decltype(x);
+      const KvBlocks<Element> cache(step_, pass_);
+      const Tile<Element> tile{cache,  cache.table_of(task.chunk), task.head, own, segment, !first,
+                               results};
+      with_constant<kTileQueries>(count, [&](auto n) { TileAttention<Element, n()>(tile).run(); });
+    });
+  }
+
+  void attend_ahead(const Task& task, int64_t segment) const {
+    Query queries[kTaskQueries];
+    list_queries(task, queries);
+    for (int first = 0; first < task.count; first += kTileQueries) {
+      attend(task, queries, first, segment, kept(task, first, segment));
     }
-    const uintptr_t to_values = kCacheBlockSize * value_size_ * sizeof(float);
-    Floats sums[kCount][kVectors] = {};
-    for (int64_t i = 0; i < key_size_; ++i) {
-      TOKENRACE_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const float* from = keys[v] + i * kCacheBlockSize;
-        if (v * kLanes % kCacheBlockSize == 0) {  // the next keys, and the values that `mix` reads
-          prefetch_near(reinterpret_cast<uintptr_t>(from) + 8 * kLineBytes);
-          prefetch_near(reinterpret_cast<uintptr_t>(from) - to_values);
+  }
+
+  // Merges a task's segments. With `room` for a tile's results, it attends to them as it goes.
+  void finish(const Task& task, float* room) const {
+    Query queries[kTaskQueries] = {};
+    Softmax merged[kTaskQueries];
+    float* outs[kTaskQueries];
+    list_queries(task, queries);
+    for (int i = 0; i < task.count; ++i) {
+      outs[i] = pass_.at(step_.out, row_of(task, i)) + head_of(task, i) * value_size_;
+      std::fill_n(outs[i], value_size_, 0);
+      merged[i] = step_.shifts ? Softmax{step_.shifts[head_of(task, i)], 1} : Softmax{-INFINITY, 0};
+    }
+    const int64_t end = divide_up(queries[task.count - 1].seen.end, kSegment);
+    for (int64_t segment = queries[0].seen.first / kSegment; segment < end; ++segment) {
+      for (int first = 0; first < task.count; first += kTileQueries) {
+        const Partials results =
+            room ? Partials{room, Partials::floats_each(value_size_)} : kept(task, first, segment);
+        if (room) attend(task, queries, first, segment, results);
+        for (int i = first; i < std::min<int64_t>(first + kTileQueries, task.count); ++i) {
+          if (const Range seen = queries[i].within(segment); seen.first >= seen.end) continue;
+          merge(merged[i], outs[i], results.softmax(i - first), results.sums(i - first));
         }
-        const Floats key = load(from);
-        TOKENRACE_UNROLL
-        for (int q = 0; q < kCount; ++q) {
-          sums[q][v] = multiply_add(splat(tile.queries[q].in[i]), key, sums[q][v]);
-        }
       }
     }
-    TOKENRACE_UNROLL
-    for (int q = 0; q < kCount; ++q) {
-      float* to = tile.queries[q].weights + (first - tile.origin);
-      TOKENRACE_UNROLL
-      for (int v = 0; v < kVectors; ++v) store(to + v * kLanes, sums[q][v] * step_.scale);
+    for (int i = 0; i < task.count; ++i) {
+      for (int64_t k = 0; k < value_size_; ++k) outs[i][k] /= merged[i].total;
     }
   }
 
-  // A softmax, but for the division. A position always falls in the same lane of the total.
-  void weigh(Query& query, int64_t origin) const {
-    const int32_t first = query.seen.first - origin, end = query.seen.end - origin;
-    const auto is_seen = [&](int32_t at) TOKENRACE_INLINE_LAMBDA {
-      return (Unsigneds)(lane_numbers() + (at - first)) < static_cast<uint32_t>(end - first);
-    };
-    float* const weights = query.weights;
-    Floats most = splat(query.sink ? *query.sink : -INFINITY), totals{};
-    for (int32_t at = first / kLanes * kLanes; at < end; at += kLanes) {
-      Floats score = load(weights + at);
-      totals += is_seen(at) ? score * 0 : Floats{};  // keeps a NaN, which the rest would lose
-      if (step_.softcap != 0) {
-        score = capped(score, step_.softcap);
-        store(weights + at, score);
-      }
-      most = is_seen(at) ? larger(most, score) : most;
-    }
-    const float top = largest_lane(most);
-    for (int32_t at = first / kLanes * kLanes; at < end; at += kLanes) {
-      const Floats weight = exp2_nonpositive((load(weights + at) - top) * kLog2E);
-      store(weights + at, weight);
-      totals += is_seen(at) ? weight : Floats{};
-    }
-    query.total = sum_of_lanes<float>(totals) + (query.sink ? std::exp(*query.sink - top) : 0);
-  }
-
-  // A span of each result. Lanes past a value's end read what follows it, and are not stored.
-  template <int kCount>
-  void mix(const Tile<kCount>& tile, int64_t column) const {
-    int64_t columns[kVectors];
-    for (int v = 0; v < kVectors; ++v) {
-      columns[v] = column + v * kLanes < value_size_ ? column + v * kLanes : column;
-    }
-    Floats sums[kCount][kVectors] = {};
-    const auto add = [&](const float* value, int64_t at, bool all_see) TOKENRACE_INLINE_LAMBDA {
-      Floats parts[kVectors];
-      TOKENRACE_UNROLL
-      for (int v = 0; v < kVectors; ++v) parts[v] = load(value + columns[v]);
-      TOKENRACE_UNROLL
-      for (int q = 0; q < kCount; ++q) {
-        const Query& query = tile.queries[q];
-        if (!all_see && (at < query.seen.first || at >= query.seen.end)) continue;
-        const Floats weight = splat(query.weights[at - tile.origin]);
-        TOKENRACE_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[q][v] = multiply_add(weight, parts[v], sums[q][v]);
-      }
-    };
-    for (int64_t first = tile.origin; first < tile.end; first += kCacheBlockSize) {
-      const float* value = values_in(tile.table[first / kCacheBlockSize], tile.head);
-      const int64_t end = std::min(first + kCacheBlockSize, tile.end);
-      if (tile.queries[kCount - 1].seen.first <= first && end <= tile.queries[0].seen.end) {
-        for (int64_t at = first; at < end; ++at, value += value_size_) add(value, at, true);
-      } else {
-        for (int64_t at = first; at < end; ++at, value += value_size_) add(value, at, false);
-      }
-    }
-    TOKENRACE_UNROLL
-    for (int q = 0; q < kCount; ++q) {
-      TOKENRACE_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const int64_t at = column + v * kLanes;
-        store_some(tile.queries[q].out + at, sums[q][v] / tile.queries[q].total, value_size_ - at);
-      }
-    }
+  void merge(Softmax& whole, float* out, Softmax part, const float* sums) const {
+    const float top = std::max(whole.top, part.top);
+    const Floats factors = exp2_nonpositive((Floats{whole.top, part.top} - top) * kLog2E);
+    whole = {top, whole.total * factors[0] + part.total * factors[1]};
+    for (int64_t k = 0; k < value_size_; ++k) out[k] = out[k] * factors[0] + sums[k] * factors[1];
   }
 
   const Step& step_;
   const Pass& pass_;
-  const Blocks& blocks_;
-  const int64_t key_size_, heads_, value_size_, group_;
-  float* const scores_;
-  const int64_t scores_each_;
-  Start* const starts_;
+  const int64_t group_, value_size_;
+  float* const own_;
+  const int64_t own_floats_;
+  Task* const tasks_;
+  float* const partials_;
 };
 
 }  // namespace tokenrace::model

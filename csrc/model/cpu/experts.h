@@ -36,10 +36,10 @@ class Experts {
       const int64_t first = starts_[expert], rows = starts_[expert + 1] - first;
       const Matrix* matrices = step_.matrices + 2 * expert;
       const Rows hidden{hidden_, inner_};
-      LinearCall up{matrices[0], rows, rows_of(pass_, step_.in, tokens_ + first), hidden};
+      LinearCall up{matrices, rows, rows_of(pass_, step_.in, tokens_ + first), hidden};
       up.activation = step_.activation;
       linear(up, pass_, inputs_, pool, matrices + 1);
-      LinearCall down{matrices[1], rows, hidden, rows_of(pass_, step_.out, tokens_ + first)};
+      LinearCall down{matrices + 1, rows, hidden, rows_of(pass_, step_.out, tokens_ + first)};
       down.adds = true, down.row_scales = shares_ + first;
       linear(down, pass_, inputs_, pool, later < count_ ? step_.matrices + 2 * later : next);
     }

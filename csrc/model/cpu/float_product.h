@@ -21,6 +21,7 @@ struct Lookahead {
 // A product in vector registers takes rows one by one, and has nothing to set up.
 struct VectorProduct {
   static constexpr int kRowsTogether = 1;
+  static constexpr bool kTakesAnyRows = false;  // and not a constant number of them
   static constexpr int64_t kBlockBytes = kLanes == 16 ? 512 << 10 : 256 << 10;
   struct Registers {
     explicit Registers(int64_t) {}

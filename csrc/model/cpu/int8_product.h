@@ -1,7 +1,6 @@
 // A few rows times one int8 panel. A slice is summed in integers, and the slices in float32.
 #pragma once
 
-#include "model/cpu/byte_dot.h"
 #include "model/cpu/float_product.h"
 
 namespace tokenrace::model {
@@ -9,28 +8,12 @@ namespace tokenrace::model {
 template <class Dot>
 struct Int8Product : VectorProduct {
   using Slice = Int8Slice;
-  static constexpr int kMostRows = Dot::kMostRows;
+  static constexpr int kMostRows = kLanes == 16 ? 6 : 4;
 
-  // One row's part of a slice. It has its own step, so an outlier coarsens only its neighbours.
-  struct Inputs {
-    int8_t x[Slice::kInputs];
-    float step;
-    int32_t start;  // of a sum: it cancels the weights' offset
-
+  // One row's part of a slice.
+  struct Inputs : ByteInputs<Slice::kInputs> {
     TOKENRACE_INLINE void set(const float* from, int64_t count) {
-      Floats parts[Slice::kInputs / kLanes];
-      for (int i = 0; i < Slice::kInputs; i += kLanes) {
-        parts[i / kLanes] = load_some(from + i, count - i);
-      }
-      step = reach_of(parts) / 127;
-      Ints total{};
-      for (int i = 0; i < Slice::kInputs; i += kLanes) {
-        const Ints steps = steps_of(parts[i / kLanes], step);
-        const auto bytes = __builtin_convertvector(steps, LaneBytes);
-        std::memcpy(x + i, &bytes, kLanes);
-        total += steps;
-      }
-      start = Dot::kKeepsOffset ? -Slice::kZero * sum_of_lanes<int32_t>(total) : 0;
+      ByteInputs::set<Dot>(from, count, Dot::kKeepsZero * Slice::kZero);
     }
   };
 
@@ -46,7 +29,7 @@ struct Int8Product : VectorProduct {
         dots[row][0] = dots[row][1] = Ints{} + inputs[row].start;
       auto parts = slice.parts;
       TOKENRACE_UNROLL
-      for (int quad = 0; quad < kPlanes; ++quad) {
+      for (int quad = 0; quad < Slice::kPlanes; ++quad) {
         const Slice::Part& part = parts.take();
         ahead.fetch(part);
         const Dot low(load_as<Ints>(part[0]));

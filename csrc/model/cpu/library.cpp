@@ -17,22 +17,21 @@ namespace {
 class Scratch {
  public:
   Scratch(const Step* steps, int64_t count, const Pass& pass, int threads) {
-    int64_t longest = 0, shared_bytes = 0;
-    for (int64_t row = 0; pass.positions && row < pass.tokens; ++row) {
-      longest = std::max(longest, pass.positions[row] + 1);
-    }
-    own_floats = Attention::scratch_floats(longest);
+    int64_t shared_bytes = 0;
     for (const Step* step = steps; step < steps + count; ++step) {
       int64_t bytes = 0;
       if (step->kind == kLinear) bytes = linear_scratch_bytes(*step->matrices, pass.rows(*step));
       if (step->kind == kExperts) bytes = Experts::scratch_bytes(*step, pass);
       if (step->kind == kAttend) {
-        bytes = Attention::most_tiles(*step, pass) * sizeof(Attention::Start);
+        bytes = Attention::shared_bytes(*step, pass, threads);
+        own_floats = std::max(own_floats, Attention::own_floats(*step));
       }
-      if (step->kind == kDeltaRule)
+      if (step->kind == kDeltaRule) {
         own_floats = std::max(own_floats, DeltaRule::scratch_floats(*step));
+      }
       shared_bytes = std::max(shared_bytes, bytes);
     }
+    own_floats = divide_up(own_floats + 1, kLineFloats) * kLineFloats;
     const int64_t bytes = threads * own_floats * sizeof(float) + shared_bytes;
     memory_.reset(static_cast<float*>(
         std::aligned_alloc(kLineBytes, divide_up(bytes, kLineBytes) * kLineBytes)));
@@ -41,10 +40,11 @@ class Scratch {
 
   float* own() const { return memory_.get(); }
 
-  int64_t own_floats;  // for each thread
-  void* shared;        // a linear step's inputs, the experts' tokens, or attention's tiles
+  int64_t own_floats = 0;  // for each thread
+  void* shared;            // a linear step's inputs, the experts' tokens, or attention's tasks
 
  private:
+  static constexpr int kLineFloats = 2 * kLineBytes / sizeof(float);  // so that threads share none
   std::unique_ptr<float, void (*)(void*)> memory_{nullptr, std::free};
 };
 
@@ -89,7 +89,7 @@ void run(const Step& step, const Step* end, const Pass& pass, const Scratch& scr
     case kMultiply:
       return each_row(multiply);
     case kLinear: {
-      const LinearCall call{*step.matrices,
+      const LinearCall call{step.matrices,
                             pass.rows(step),
                             rows_of(pass, step.in),
                             rows_of(pass, step.out),
@@ -106,8 +106,7 @@ void run(const Step& step, const Step* end, const Pass& pass, const Scratch& scr
     case kDeltaRule:
       return DeltaRule(step, pass, scratch.own(), scratch.own_floats).run(pool);
     case kAttend:
-      auto* starts = static_cast<Attention::Start*>(scratch.shared);
-      return Attention(step, pass, scratch.own(), scratch.own_floats, starts).run(pool);
+      return Attention(step, pass, scratch.own(), scratch.own_floats, scratch.shared).run(pool);
   }
 }
 

@@ -5,7 +5,9 @@
 #include "common/thread_pool.h"
 #include "model/cpu/activations.h"
 #include "model/cpu/amx_product.h"
+#include "model/cpu/formats.h"
 #include "model/cpu/int8_product.h"
+#include "model/cpu/quantized_product.h"
 
 namespace tokenrace::model {
 
@@ -17,7 +19,8 @@ inline Prefetch first_weights(const Matrix& matrix, int thread, int threads) {
     const Range own = share_of(panels.count, thread, threads);
     const auto first = reinterpret_cast<uintptr_t>(panels.slice(own.first, 0).parts.first);
     const int64_t bytes = (own.end - own.first) * panels.slices_each * panels.kPartBytes;
-    weights = {first, first + std::min(bytes, kBytes / kPlanes), panels.plane_bytes, kPlanes};
+    weights = {first, first + std::min(bytes, kBytes / panels.kPlanes), panels.plane_bytes,
+               panels.kPlanes};
   });
   return weights;
 }
@@ -37,13 +40,48 @@ inline Rows rows_of(const Pass& pass, const View& view, const int64_t* picks = n
 
 // One matrix times some rows, and what becomes of the results.
 struct LinearCall {
-  const Matrix& matrix;
+  const Matrix* matrix;
   int64_t rows;
   Rows in, out;
   int64_t activation = kIdentity;
   bool adds = false;
   float scale = 1, softcap = 0;
   const float* row_scales = nullptr;  // in place of `scale`
+  bool has_gates = false;             // in `out`, for the values that this matrix gives
+
+  // A slice of a row, in the order of the matrix's columns.
+  template <int kCount>
+  TOKENRACE_APART const float* reordered(const float* row, int64_t first,
+                                         float (&room)[kCount]) const {
+    for (int64_t k = first; k < std::min(first + kCount, matrix->inputs); ++k) {
+      room[k - first] = row[matrix->column_order[k / 32] * 32 + k % 32];
+    }
+    return room;
+  }
+
+  // Takes the sums of a panel's outputs, from `column` on, for some rows from `first` on.
+  TOKENRACE_APART void finish(const Floats (*sums)[2], const Line<float>& biases, int64_t first,
+                              int64_t count, int64_t column) const {
+    for (int64_t i = 0, row = first; i < count; ++i, ++row) {
+      const Floats low = sums[i][0] + biases.vector(0), high = sums[i][1] + biases.vector(1);
+      if (matrix->is_gated) {
+        write(row, column, gated(activation, low, high));
+        continue;
+      }
+      for (int64_t half = 0, at = column; half < 2; ++half, at += kLanes) {
+        const Floats x = half ? high : low;
+        write(row, at,
+              has_gates ? gated(activation, load_some(out[row] + at, matrix->outputs - at), x)
+                        : activated(activation, x));
+      }
+    }
+  }
+
+  TOKENRACE_INLINE void write(int64_t row, int64_t column, Floats x) const {
+    x *= row_scales ? row_scales[row] : scale;
+    if (softcap != 0) x = capped(x, softcap);
+    write_some(out[row] + column, x, matrix->outputs - column, adds);
+  }
 };
 
 constexpr int64_t kLeastTiles = 4;  // of a block: enough to be worth fetching the weights for
@@ -59,7 +97,8 @@ inline int64_t block_bytes(const Matrix& matrix, int64_t rows) {
 inline int64_t linear_scratch_bytes(const Matrix& matrix, int64_t rows) {
   const int64_t block = block_bytes(matrix, rows);
   if (block <= VectorProduct::kBlockBytes) return block;
-  const int64_t panels = Panels<Int8Slice>(matrix).count;  // the same in any format
+  int64_t panels = 0;  // the same in any format
+  for (auto* each = &matrix; each; each = each->rest) panels += Panels<Int8Slice>(*each).count;
   return block + panels * std::min(rows + 32, kLeastTiles * 32) * sizeof(Line<float>);
 }
 
@@ -74,14 +113,14 @@ class Linear {
  public:
   Linear(const LinearCall& call, void* scratch)
       : call_(call),
-        panels_(call.matrix),
+        panels_(*call.matrix),
         height_(evenly(call.rows, Product::kMostRows, Product::kRowsTogether)),
         rows_each_(evenly(call.rows, tiles_each() * height_, height_)),
         slices_each_(
             evenly(panels_.slices_each, kBlockInputs / std::min(rows_each_, call.rows), 1)),
         inputs_(static_cast<Inputs*>(scratch)),
         waiting_(reinterpret_cast<Sums*>(static_cast<char*>(scratch) +
-                                         block_bytes(call.matrix, call.rows))) {}
+                                         block_bytes(*call.matrix, call.rows))) {}
 
   // `next` is the matrix of the following linear step, or null.
   void run(ThreadPool& pool, const Matrix* next) const {
@@ -131,14 +170,16 @@ class Linear {
   }
 
   // A tile's inputs lie slice by slice, in the order in which the product reads them.
-  void lay_out(const Block& block, int64_t top) const {
+  TOKENRACE_APART void lay_out(const Block& block, int64_t top) const {
     const int64_t height = std::min(height_, block.rows - top);
     for (int64_t i = 0; i < height; ++i) {
       Inputs* to = inputs_ + top * block.slices + i;
       const float* from = call_.in[block.first_row + top + i];
       for (int64_t slice = 0; slice < block.slices; ++slice, to += height) {
         const int64_t k = (block.first_slice + slice) * Slice::kInputs;
-        to->set(from + k, call_.matrix.inputs - k);
+        float room[Slice::kInputs];
+        to->set(call_.matrix->column_order ? call_.reordered(from, k, room) : from + k,
+                call_.matrix->inputs - k);
       }
     }
   }
@@ -152,7 +193,8 @@ class Linear {
             kPart - divide_up(kPart, tiles)};
   }
 
-  void multiply(const Block& block, int64_t top, int64_t panel, Lookahead ahead) const {
+  TOKENRACE_APART void multiply(const Block& block, int64_t top, int64_t panel,
+                                Lookahead ahead) const {
     const int64_t height = std::min(height_, block.rows - top), row = block.first_row + top;
     const Line<float>& biases = panels_.biases(panel);
     const int64_t column = panel * panels_.outputs_each;
@@ -168,26 +210,17 @@ class Linear {
         }
       }
     }
-    with_constant<Product::kMostRows>(height, [&](auto rows) {
-      Product::template multiply<rows()>(panels_.slice(panel, block.first_slice), block.slices,
-                                         inputs_ + top * block.slices, ahead,
-                                         block.first_slice ? waiting : nullptr, sums);
-    });
-    for (int64_t i = 0; is_at_end(block) && i < height; ++i) {
-      const Floats low = sums[i][0] + biases.vector(0), high = sums[i][1] + biases.vector(1);
-      if (call_.matrix.is_gated) {
-        write(row + i, column, gated(call_.activation, low, high));
-      } else {
-        write(row + i, column, activated(call_.activation, low));
-        write(row + i, column + kLanes, activated(call_.activation, high));
-      }
+    const Slice slice = panels_.slice(panel, block.first_slice);
+    const Inputs* const inputs = inputs_ + top * block.slices;
+    const Sums* const start = block.first_slice ? waiting : nullptr;
+    if constexpr (Product::kTakesAnyRows) {
+      Product::multiply(height, slice, block.slices, inputs, ahead, start, sums);
+    } else {
+      with_constant<Product::kMostRows>(height, [&](auto rows) {
+        Product::template multiply<rows()>(slice, block.slices, inputs, ahead, start, sums);
+      });
     }
-  }
-
-  TOKENRACE_INLINE void write(int64_t row, int64_t column, Floats x) const {
-    x *= call_.row_scales ? call_.row_scales[row] : call_.scale;
-    if (call_.softcap != 0) x = capped(x, call_.softcap);
-    write_some(call_.out[row] + column, x, call_.matrix.outputs - column, call_.adds);
+    if (is_at_end(block)) call_.finish(sums, biases, row, height, column);
   }
 
   const LinearCall call_;
@@ -197,20 +230,39 @@ class Linear {
   Sums* const waiting_;
 };
 
-inline void linear(const LinearCall& call, const Pass& pass, void* scratch, ThreadPool& pool,
-                   const Matrix* next) {
+inline void run_product(const LinearCall& call, const Pass& pass, void* scratch, ThreadPool& pool,
+                        const Matrix* next) {
+  const int64_t format = call.matrix->format;
 #ifdef TOKENRACE_HAS_AMX_PRODUCT
-  if (call.matrix.format == kPairedBfloat16)
-    return Linear<AmxProduct>(call, scratch).run(pool, next);
+  if (format == kPairedBfloat16) return Linear<AmxProduct>(call, scratch).run(pool, next);
 #endif
-  if (call.matrix.format != kInt8) {
-    with_element(call.matrix.format,
-                 [&](auto x) { Linear<FloatProduct<decltype(x)>>(call, scratch).run(pool, next); });
-  } else if (pass.may_use_vnni && has_vnni()) {
-    Linear<Int8Product<VnniDot>>(call, scratch).run(pool, next);
-  } else {
-    Linear<Int8Product<PlainDot>>(call, scratch).run(pool, next);
+  if (format == kInt8) {
+    return with_dot<Int8Slice::kZero>(pass.may_use_vnni, [&](auto* dot) {
+      Linear<Int8Product<std::decay_t<decltype(*dot)>>>(call, scratch).run(pool, next);
+    });
   }
+  if (format >= kFirstGgml) {
+    return with_ggml_type(format, [&](auto x) {
+      using Type = decltype(x);
+      with_dot<Type::kZero>(pass.may_use_vnni, [&](auto* dot) {
+        Linear<QuantizedProduct<Type, std::decay_t<decltype(*dot)>>>(call, scratch).run(pool, next);
+      });
+    });
+  }
+  with_element(format,
+               [&](auto x) { Linear<FloatProduct<decltype(x)>>(call, scratch).run(pool, next); });
+}
+
+// Gates that lie apart from their values wait in `out`, since a gated activation leaves a lone
+// number as it is.
+inline void linear(LinearCall call, const Pass& pass, void* scratch, ThreadPool& pool,
+                   const Matrix* next) {
+  for (; call.matrix->rest; call.matrix = call.matrix->rest) {
+    run_product(call, pass, scratch, pool, call.matrix->rest);
+    call.has_gates = call.activation >= kSwiglu;
+    if (!call.has_gates) call.out.first += call.matrix->outputs;
+  }
+  run_product(call, pass, scratch, pool, next);
 }
 
 }  // namespace tokenrace::model

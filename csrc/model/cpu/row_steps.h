@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/cpu/activations.h"
-#include "model/cpu/matrix.h"
+#include "model/cpu/formats.h"
 
 namespace tokenrace::model {
 
@@ -14,9 +14,12 @@ inline void embed(const Step& step, const Pass& pass, int64_t row) {
     auto slice = panels.slice(panels.panel_of(id), 0);
     const int lane = panels.lane_of(id);
     for (int64_t first = 0; first < step.out.width; first += slice.kInputs, slice.advance()) {
-      for (int k = 0; k < std::min<int64_t>(slice.kInputs, step.out.width - first); ++k) {
-        const float x = slice.get(lane, k) * step.scale;
-        out[first + k] = step.adds ? out[first + k] + x : x;
+      float weights[slice.kInputs];
+      slice.read(lane, weights);
+#pragma GCC unroll 1
+      for (int k = 0; k < slice.kInputs; k += kLanes) {
+        const int64_t left = step.out.width - first - k;
+        write_some(out + first + k, load(weights + k) * step.scale, left, step.adds);
       }
     }
   });

@@ -7,7 +7,7 @@ namespace tokenrace::model {
 
 constexpr int kCacheBlockSize = TOKENRACE_BLOCK_SIZE;
 
-enum Format : int64_t { kFloat32, kFloat16, kBfloat16, kInt8, kPairedBfloat16 };
+enum Format : int64_t { kFloat32, kFloat16, kBfloat16, kInt8, kPairedBfloat16, kFirstGgml };
 enum Kind : int64_t {
   kEmbed,
   kSelect,
@@ -33,13 +33,17 @@ struct Matrix {
   char* panels;
   int64_t format, outputs, inputs;
   int64_t is_gated;  // it holds a gate and a value for each output
+  // Projections of different formats cannot share panels, so the later ones follow as a matrix of
+  // their own. Gates and values may be apart in this way too.
+  const Matrix* rest;
+  const int64_t* column_order;  // or null: which 32 inputs each 32 of its columns take
 };
 
 // Rows of a checkpoint's matrix, on their way into panels.
 struct Source {
   const void* data;
-  const float* bias;  // or null
-  int64_t format, rows, row_stride, column_stride;
+  const float* bias;                                // or null
+  int64_t format, rows, row_stride, column_stride;  // for ggml's blocks, in bytes
   int64_t first;  // the first row's number; the values of a gated matrix follow all its gates
 };
 
@@ -67,8 +71,8 @@ struct Step {
 // The blocks of the layers with a window, or of the others.
 struct Blocks {
   const int64_t *slot_mapping, *table_starts;
-  float* first;
-  int64_t stride;
+  void* first;
+  int64_t stride;  // in numbers
 };
 
 // As in engine/modeling/forward_batch.py.
@@ -88,6 +92,7 @@ struct Pass {
   int64_t tokens, logit_count, chunks;
   const int64_t *token_ids, *positions, *query_starts, *logit_indices, *block_tables;
   Blocks blocks, window_blocks;
+  int64_t cache_format;
   RecurrentState state;
   float* const* buffers;
   int64_t may_use_vnni;

@@ -16,6 +16,7 @@ from engine.batch.output.records import RESULT_COPIES, Outline
 from engine.batch.output.state import JobState, companions
 from engine.batch.row import InputRow
 from engine.errors import InputError, restated
+from engine.modeling.checkpoint import dtype_name
 from engine.options.call import Call
 from engine.options.declare import by_name
 from engine.options.input import InputOptions
@@ -95,16 +96,20 @@ class Settings:
             "system": command.system,
             "chat_date": str(self._config.date),
             "tokenizer": target.tokenizer_revision(),
-            "dtype": self.dtype(self._config.device.type),
+            **self.dtypes(self._config.device.type),
             "quantize": engine.quantize,
             "model_backend": None if engine.quantize == "none" else target.backend.name,
             "max_model_len": engine.max_model_len,
             "shard": job.shard,
         }
 
-    def dtype(self, device_type: str) -> str:
-        given = self._call.engine.dtype
-        return self._config.target.auto_dtype(device_type) if given == "auto" else given
+    def dtypes(self, device_type: str) -> dict[str, str]:
+        """A GPU's cache follows dtype, so such a job may go on with a CPU's default."""
+        given, target = self._call.engine.dtype, self._config.target
+        return {
+            "dtype": target.auto_dtype(device_type) if given == "auto" else given,
+            "kv_cache_dtype": dtype_name(target.cache_dtype) if device_type == "cpu" else "auto",
+        }
 
     def differences(self, state: JobState, earlier: JobState) -> list[str]:
         """Why this job cannot continue the earlier one. `is_outdated` judges max_tokens."""
@@ -121,7 +126,7 @@ class Settings:
         if state.limit is not None and (earlier.limit is None or state.limit < earlier.limit):
             found.append(_change("limit", earlier.limit, state.limit) + ", but it may only grow")
         was = {name: state.settings[name] for name in ("chat_date", "model_backend")}
-        was |= {"special_tokens_in_messages": False} | _ADDED_OPTIONS
+        was |= {"special_tokens_in_messages": False, "kv_cache_dtype": "auto"} | _ADDED_OPTIONS
         was |= earlier.settings  # which may lack those
         changed = [
             name
@@ -178,6 +183,7 @@ class Settings:
             "top_k": (-1, 0),
             "stop_loops": (None, not sampling.is_set("max_tokens") or sampling.max_tokens is None),
             "dtype": ("auto", target.auto_dtype(self._config.device.type)),
+            "kv_cache_dtype": ("auto", dtype_name(target.auto_cache_dtype())),
             "max_model_len": (None, target.own_context),
             "draft_tokens": ("auto", LOSSY_DRAFT_TOKENS),
             "draft_quantize": ("auto", self._config.auto_draft_quantize),

@@ -162,5 +162,5 @@ def _whole_paths(options: EngineOptions) -> dict[str, str]:
     if options.draft in ("none", "self", "ngram"):
         del paths["draft"]
     return {
-        name: os.path.abspath(path) for name, path in paths.items() if os.path.isdir(path or "")
+        name: os.path.abspath(path) for name, path in paths.items() if path and os.path.exists(path)
     }

@@ -24,9 +24,10 @@ Source = ModelFiles | GgufModel  # of the weights
 class LoadConfig(NamedTuple):
     device: torch.device
     dtype: torch.dtype | None = None  # None is auto
-    quantization: torch.dtype | None = None
+    quantization: str | None = None  # int8 or int4
     backend: str = "auto"
     step_size: StepSize = STEP_SIZES["cpu"]
+    cache_dtype: torch.dtype | None = None  # None is that of the arithmetic
 
     def dtype_for(self, stated: torch.dtype | None) -> torch.dtype:
         """What `dtype` comes to, for a checkpoint that states this one."""
@@ -35,6 +36,9 @@ class LoadConfig(NamedTuple):
     def arithmetic(self, stated: torch.dtype | None) -> torch.dtype:
         """On a CPU, `dtype` only narrows the weights."""
         return torch.float32 if self.device.type == "cpu" else self.dtype_for(stated)
+
+    def cache_dtype_for(self, stated: torch.dtype | None) -> torch.dtype:
+        return self.cache_dtype or self.arithmetic(stated)
 
 
 class Backend(Protocol):
@@ -46,6 +50,7 @@ class Backend(Protocol):
     cache_spec: CacheSpec
     weight_bytes: int
     multiplies_in_torch: bool  # so torch needs its threads
+    kept_types: frozenset[str] = frozenset()  # the quantized ones that it does not widen
 
     def load(self, files: Source, adapter: Adapter | None) -> tuple[Model, Conflicts]: ...
 

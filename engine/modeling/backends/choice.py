@@ -1,5 +1,6 @@
 """Which backend runs a model. Nothing outside this folder asks."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from engine.errors import InputError, warn
@@ -12,15 +13,15 @@ from engine.modeling.backends.reference import ReferenceBackend
 from engine.system.native import UnavailableError
 
 
-def why_no_int8(load: LoadConfig) -> InputError | None:
+def why_no_quantization(load: LoadConfig) -> InputError | None:
     if load.backend == "reference":
-        return InputError("int8 needs the native kernels, and model_backend is reference")
+        return InputError("quantizing needs the native kernels, and model_backend is reference")
     return why_unusable(load.device)
 
 
 def check_backend(load: LoadConfig, label: str) -> None:
     """What can be said before the config is read."""
-    if load.quantization and (cause := why_no_int8(load)):
+    if load.quantization and (cause := why_no_quantization(load)):
         raise InputError(f"cannot quantize {label}: {cause}")
     cause = why_unusable(load.device)
     if cause and load.backend == "cpu":
@@ -31,7 +32,10 @@ def check_backend(load: LoadConfig, label: str) -> None:
         warn(f"{label} runs on torch's slower kernels: {cause}")
 
 
-def choose_backend(config: Any, load: LoadConfig, context: int) -> Backend:
+def choose_backend(
+    config: Any, load: LoadConfig, context: int, types: Mapping[str, str]
+) -> Backend:
+    """`types` has the matrices that are stored quantized."""
     graph = None if load.backend == "transformers" else graph_of(config)
     if graph and load.device.type == "cuda" and load.backend != "reference":
         dtype = load.arithmetic(config.dtype)
@@ -45,7 +49,7 @@ def choose_backend(config: Any, load: LoadConfig, context: int) -> Backend:
     if graph and (load.backend == "reference" or why_unusable(load.device)):
         return ReferenceBackend(graph, load, config.dtype, kv_cache_on)
     if graph:
-        return CpuBackend(graph, load, config.dtype)
+        return CpuBackend(graph, load, config.dtype, types)
     if load.backend not in ("auto", "transformers"):
         cause = "no definition covers its config; auto would fall back to transformers"
         raise InputError(f"model_backend is {load.backend}, but {cause}")

@@ -33,6 +33,7 @@ class ReferenceBackend(Backend):
     ) -> None:
         self._graph, self._device, self._kv_cache_on = graph, load.device, kv_cache_on
         self._dtype, self._arithmetic = load.dtype_for(stated), load.arithmetic(stated)
+        self._cache_dtype = load.cache_dtype_for(stated)
         self.vocab_size, self.cache_spec = graph.outputs[0].width, graph.cache_spec
         self.weight_bytes = graph.parameters * self._arithmetic.itemsize
 
@@ -42,7 +43,7 @@ class ReferenceBackend(Backend):
         return lambda batch, cache: interpreter.run(batch, cache)[0], conflicts
 
     def kv_cache(self, size: CacheSize) -> KVCache:
-        return self._kv_cache_on(self.cache_spec, size, self._arithmetic, self._device)
+        return self._kv_cache_on(self.cache_spec, size, self._cache_dtype, self._device)
 
 
 class Interpreter:

@@ -33,7 +33,6 @@ class GgufModel:
         if not (graph := graph_of(self.config)):
             raise InputError(f"it is a {file.architecture} with keys that no definition computes")
         tensors = find_tensors(file, graph)
-        self.stored_bytes = sum(each.bytes for each in tensors.values())
         self._weights = {name: each.as_weight() for name, each in tensors.items()}
         restore(self._weights, graph, self.config, file.architecture)
         self.generation_config = _generation_config(metadata)

@@ -4,12 +4,11 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.modeling.weights.weight import Quantized, Weight
+from engine.modeling.weights.weight import Weight, from_blocks
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -68,8 +67,7 @@ class StoredTensor(NamedTuple):
     def as_weight(self) -> Weight:
         if encoding := FLOATS.get(self.type.name):
             return Weight(self.shape, encoding, self._floats)
-        blocks = Quantized(self.type.name, self._blocks)
-        return Weight(self.shape, torch.float32, self._dequantized, blocks)
+        return from_blocks(self.type.name, self.shape, self._blocks)
 
     def _blocks(self, part: slice) -> Tensor:
         """A copy, since the pages of a mapped file would count as the process's memory."""
@@ -84,13 +82,6 @@ class StoredTensor(NamedTuple):
 
     def _floats(self, part: slice) -> Tensor:
         return self._blocks(part).view(FLOATS[self.type.name]).view(-1, *self.shape[1:])
-
-    def _dequantized(self, part: slice) -> Tensor:
-        import gguf  # here, since most runs never need it
-
-        blocks, kind = self._blocks(part).numpy(), gguf.GGMLQuantizationType[self.type.name]
-        with np.errstate(all="ignore"):  # the sampler reports what comes of a scale that is NaN
-            return torch.from_numpy(gguf.dequantize(blocks, kind))
 
 
 def type_name(number: int) -> str:

@@ -12,6 +12,7 @@ from engine.modeling.graph import Graph, Part
 from engine.modeling.ops import WeightSpec
 from engine.modeling.weights.lora import Adapter
 from engine.modeling.weights.names import is_of_text_model, usual_name
+from engine.modeling.weights.quantized import unpacked
 from engine.modeling.weights.views import select_rows, transposed
 from engine.modeling.weights.weight import Weight, stored_in
 
@@ -33,10 +34,11 @@ def open_weights(
 
     As in Transformers, a tied pair may be stored under either name, and a prefix left out.
     """
-    files = [source] if isinstance(source, Mapping) else [*map(stored_in, source)]
+    if not isinstance(source, Mapping):
+        source = unpacked({key: x for path in source for key, x in stored_in(path).items()})
     wanted = {*graph.weights, *(part.whole for part in graph.parts.values())}
     stored, unread = {}, []
-    for key, weight in (each for file in files for each in file.items()):
+    for key, weight in source.items():
         name = usual_name(key)
         if (name := name if name in wanted else graph.prefix + name) in wanted:
             stored[name] = weight
@@ -74,6 +76,9 @@ def _find(name: str, spec: WeightSpec, graph: Graph, stored: dict[str, Weight]) 
         if weight.quantized and len(weight.shape) == 2 and not part.is_transposed:
             rows = torch.arange(weight.shape[0]).view(*part.shape[:-1], 1)
             return select_rows(weight, rows[part.at].flatten())
+        if isinstance(expert := part.at[0], int):  # the rest of its stack is not read
+            weight = select_rows(weight, torch.tensor([expert]))
+            part = part._replace(shape=(1, *part.shape[1:]), at=(0, *part.at[1:]))
         return weight.viewed(spec.shape, lambda whole: _cut(whole, part))
     raise no_such_weight(name)
 

@@ -100,7 +100,7 @@ class Adapter:
         if product != needed or shapes["A"][0] != shapes["B"][1]:
             raise InputError(f"its adapter's weights for {module} do not fit the base model's")
         scale = self._scales[module]
-        encoding = self._encoding or base.encoding
+        encoding = self._encoding or (torch.float16 if base.quantized else base.encoding)
 
         def rows(part: slice) -> Tensor:
             a, b = pair["A"].read().float(), pair["B"].read().float()

@@ -7,11 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 _ENCODINGS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
+_PACKED = {"U8": torch.uint8, "F8_E4M3": FLOAT8[0], "F8_E5M2": FLOAT8[1]}  # see quantized.py
 _CHUNK_NUMBERS = 4 << 20
 
 
@@ -40,10 +43,13 @@ class Weight:
     def read(self) -> Tensor:
         return self.rows(slice(None))
 
-    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
+    def slices(self) -> Iterator[slice]:
+        """As many rows at a time as take little memory."""
         count = max(1, _CHUNK_NUMBERS // math.prod(self.shape[1:]))
-        for start in range(0, self.shape[0], count):
-            yield slice(start, start + count), self.rows(slice(start, start + count))
+        return (slice(start, start + count) for start in range(0, self.shape[0], count))
+
+    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        return ((part, self.rows(part)) for part in self.slices())
 
     def viewed(self, shape: tuple[int, ...], view: Callable[[Tensor], Tensor]) -> "Weight":
         return Weight(shape, self.encoding, lambda part: view(self.read()).reshape(shape)[part])
@@ -61,6 +67,17 @@ class Weight:
         )
 
 
+def from_blocks(kind: str, shape: tuple[int, ...], blocks: Callable[[slice], Tensor]) -> Weight:
+    def rows(part: slice) -> Tensor:
+        import gguf  # here, since most runs never need it
+
+        with np.errstate(all="ignore"):  # the sampler reports what comes of a scale that is NaN
+            values = gguf.dequantize(blocks(part).numpy(), gguf.GGMLQuantizationType[kind])
+        return torch.from_numpy(values)
+
+    return Weight(shape, torch.float32, rows, Quantized(kind, blocks))
+
+
 def narrowed(stored: torch.dtype | None, dtype: torch.dtype) -> torch.dtype:
     """A weight stays as it is stored, unless that is wider than `dtype`."""
     if stored and stored in _ENCODINGS.values() and stored.itemsize <= dtype.itemsize:
@@ -75,12 +92,12 @@ def stored_in(path: Path) -> dict[str, Weight]:
         """A view of the file. The pages that are read stay resident until it is dropped."""
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(key)
-        return tensor[part].to(encoding)
+        return (tensor[part] if tensor.dim() else tensor).to(encoding)
 
     weights = {}
     with safe_open(path, "pt") as file:
         for key in file.keys():  # noqa: SIM118, it is not a dict
             header = file.get_slice(key)
-            encoding = _ENCODINGS.get(header.get_dtype(), torch.float32)
+            encoding = (_ENCODINGS | _PACKED).get(header.get_dtype(), torch.float32)
             weights[key] = Weight(tuple(header.get_shape()), encoding, partial(rows, key, encoding))
     return weights

@@ -13,6 +13,10 @@ from engine.system.native import UnavailableError, cpu_library
 
 FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 _PAIRED_BFLOAT16 = len(FORMATS)
+# ggml's types in the order of their formats, each with the bits that a weight takes in a panel.
+GGML_BITS = {"Q4_0": 4.5, "Q4_1": 5, "Q5_0": 5.5, "Q5_1": 6, "Q8_0": 8.5, "Q4_K": 4.625}
+GGML_BITS |= {"Q5_K": 5.625, "Q6_K": 6.5625, "IQ4_NL": 4.5, "IQ4_XS": 4.3125, "MXFP4": 4.25}
+Format = torch.dtype | str  # one of FORMATS, or one of those
 
 Kind = IntEnum(
     "Kind",
@@ -31,7 +35,11 @@ class View(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _fields((c_void_p, "panels"), (c_int64, "format outputs inputs is_gated"))
+    _fields_ = _fields(
+        (c_void_p, "panels"),
+        (c_int64, "format outputs inputs is_gated"),
+        (c_void_p, "rest column_order"),
+    )
 
 
 class Source(Structure):
@@ -68,6 +76,7 @@ class Pass(Structure):
         (c_int64, "tokens logit_count chunks"),
         (c_void_p, "token_ids positions query_starts logit_indices block_tables"),
         (Blocks, "blocks window_blocks"),
+        (c_int64, "cache_format"),
         (RecurrentState, "state"),
         (c_void_p, "buffers"),
         (c_int64, "may_use_vnni"),
@@ -84,7 +93,9 @@ def kernels() -> ctypes.CDLL:
     return functions
 
 
-def matrix_format(encoding: torch.dtype) -> int:
+def matrix_format(encoding: Format) -> int:
+    if isinstance(encoding, str):
+        return _PAIRED_BFLOAT16 + 1 + [*GGML_BITS].index(encoding)
     is_paired = encoding == torch.bfloat16 and cpu_library().instruction_set == "amx"
     return _PAIRED_BFLOAT16 if is_paired else FORMATS.index(encoding)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from engine.modeling import ops
@@ -15,8 +16,8 @@ from engine.system.pages import Arena
 
 
 class CpuKVCache:
-    def __init__(self, spec: CacheSpec, size: CacheSize) -> None:
-        self._layers, self.memory = spec.layers, CacheMemory(spec, size)
+    def __init__(self, spec: CacheSpec, size: CacheSize, dtype: torch.dtype) -> None:
+        self._layers, self.memory = spec.layers, CacheMemory(spec, size, dtype)
         self.state = self.memory.state
         self._programs: dict[tuple[int, int, AttentionParams], Program] = {}
 
@@ -34,7 +35,7 @@ class CpuKVCache:
         if (program := self._programs.get((layer, heads, params))) is None:
             query, key, value = inputs = [ops.Input(each[0].numel()) for each in qkv]
             op = ops.Attention(query, key, value, layer, self._layers[layer].shape, params)
-            program = Program(Graph([op], inputs), Packer({}, None, Arena()), self._layers)
+            program = Program(Graph([op], inputs), Packer({}, {}, Arena()), self._layers)
             self._programs[layer, heads, params] = program
         return program.run(batch, self.memory, *qkv)[0].view(tokens, heads, -1)
 

@@ -13,14 +13,14 @@ from engine.modeling.forward_batch import BLOCK_SIZE, ForwardBatch
 from engine.modeling.recurrent_state import RecurrentState
 from engine.system.pages import fresh_pages
 
-_PAGE_FLOATS = mmap.PAGESIZE // 4
-
 
 class CacheMemory:
-    def __init__(self, spec: CacheSpec, size: CacheSize) -> None:
+    def __init__(self, spec: CacheSpec, size: CacheSize, dtype: torch.dtype) -> None:
         try:
             self.blocks, self.window_blocks = (
-                _blocks(size.blocks_of(has_window), floats_in_block(spec.layers, has_window))
+                _blocks(
+                    size.blocks_of(has_window), numbers_in_block(spec.layers, has_window), dtype
+                )
                 for has_window in (False, True)
             )
             self.state = RecurrentState(spec.state, size, torch.device("cpu"))
@@ -33,6 +33,7 @@ class CacheMemory:
     def lend_to(self, call: abi.Pass, batch: ForwardBatch) -> None:
         call.blocks = _addresses(self.blocks, batch)
         call.window_blocks = _addresses(self.window_blocks, batch.within(window=True))
+        call.cache_format = abi.FORMATS.index(self.blocks.dtype)
         state, spans = self.state, batch.state_spans
         if state.inputs.shape[2]:
             assert len(spans) == 3 * len(batch.chunks), "a chunk has no recurrent state"
@@ -43,18 +44,18 @@ class CacheMemory:
             )
 
 
-def floats_in_block(layers: Sequence[AttentionLayer], has_window: bool) -> int:
+def numbers_in_block(layers: Sequence[AttentionLayer], has_window: bool) -> int:
     return BLOCK_SIZE * CacheSpec(layers).numbers_per_token(has_window)
 
 
-def _blocks(count: int, stride: int) -> Tensor:
+def _blocks(count: int, stride: int, dtype: torch.dtype) -> Tensor:
     if not stride:
-        return torch.empty(count, 0)
+        return torch.empty(count, 0, dtype=dtype)
     # At a multiple of many pages, one head's blocks would crowd into a few sets of the
     # processor's cache.
-    if stride % (4 * _PAGE_FLOATS) == 0:
-        stride += _PAGE_FLOATS
-    return fresh_pages(4 * stride * count).view(torch.float32).view(count, stride)
+    if stride % (4 * (page := mmap.PAGESIZE // dtype.itemsize)) == 0:
+        stride += page
+    return fresh_pages(dtype.itemsize * stride * count).view(dtype).view(count, stride)
 
 
 def _addresses(blocks: Tensor, batch: ForwardBatch) -> abi.Blocks:

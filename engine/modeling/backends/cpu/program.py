@@ -12,7 +12,7 @@ from torch import Tensor
 from engine.modeling import ops
 from engine.modeling.backends.cpu import abi
 from engine.modeling.backends.cpu.matrix import Packer
-from engine.modeling.backends.cpu.memory import CacheMemory, floats_in_block
+from engine.modeling.backends.cpu.memory import CacheMemory, numbers_in_block
 from engine.modeling.cache_spec import AttentionLayer
 from engine.modeling.forward_batch import ForwardBatch
 from engine.modeling.graph import Graph
@@ -130,7 +130,7 @@ class Program:
                 stored = self._layers[op.layer]
                 step.kv_heads, step.size, _ = op.shape
                 assert (op.shape, op.as_layer.has_window) == (stored.shape, stored.has_window)
-                step.cache_offset = floats_in_block(self._layers[: op.layer], stored.has_window)
+                step.cache_offset = numbers_in_block(self._layers[: op.layer], stored.has_window)
                 step.scale, step.softcap = op.params.scale, op.params.softcap or 0
                 step.window = min(op.params.window or 0, 2**62)
             case ops.Convolution():

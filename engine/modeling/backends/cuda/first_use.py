@@ -50,7 +50,7 @@ def kv_cache_on(
             from engine.modeling.backends.cuda.kv_cache import TritonKVCache
 
             return TritonKVCache(spec, size, dtype, device).compiled()
-    return TorchKVCache(spec, size, dtype, device)
+    return TorchKVCache(spec, size, dtype, device, torch.float32 if device.type == "cpu" else dtype)
 
 
 def _fault(device: torch.device, job: tuple[object, ...], facts: object) -> str | None:

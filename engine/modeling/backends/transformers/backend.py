@@ -35,6 +35,7 @@ class TransformersBackend(Backend):
         self._load, self._context = load, context
         self._stored = narrowed(config.dtype, torch.float32)
         self._arithmetic = dtype = load.arithmetic(config.dtype)
+        self._cache_dtype = load.cache_dtype_for(config.dtype)
         self._has_kernels = not why_unusable(load.device)
         # Eager attention is the plainest form of its own, for the probe.
         self._how = {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": False}
@@ -66,8 +67,8 @@ class TransformersBackend(Backend):
 
     def kv_cache(self, size: CacheSize) -> KVCache:
         if self._has_kernels:
-            return CpuKVCache(self.cache_spec, size)
-        return kv_cache_on(self.cache_spec, size, self._arithmetic, self._load.device)
+            return CpuKVCache(self.cache_spec, size, self._cache_dtype)
+        return kv_cache_on(self.cache_spec, size, self._cache_dtype, self._load.device)
 
     def _read(self, files: ModelFiles) -> tuple[Module, Conflicts]:
         config = read_config(files)  # the base's own, whatever an adapter adds to its vocabulary

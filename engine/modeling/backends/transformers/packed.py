@@ -1,6 +1,6 @@
 """Puts the CPU kernels in the place of a Transformers model's linear layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engine.errors import InputError
 from engine.modeling import ops
+from engine.modeling.backends.cpu.formats import roundings
 from engine.modeling.backends.cpu.matrix import Packer
 from engine.modeling.backends.cpu.program import Program
 from engine.modeling.backends.transformers.forward import Module
@@ -17,15 +18,17 @@ from engine.system.pages import Arena, return_freed_pages
 
 
 class PackedLinear(torch.nn.Module):
-    def __init__(self, original: Module, quantization: torch.dtype | None, arena: Arena) -> None:
+    def __init__(
+        self, name: str, original: Module, rounded: Mapping[str, str], arena: Arena
+    ) -> None:
         super().__init__()
         weight = original.weight.T if isinstance(original, Conv1D) else original.weight
-        weights = {".weight": Weight(weight.shape, narrowest(weight), weight.__getitem__)}
+        weights = {f"{name}.weight": Weight(weight.shape, narrowest(weight), weight.__getitem__)}
         if original.bias is not None:
-            weights[".bias"] = Weight.of(original.bias)
+            weights[f"{name}.bias"] = Weight.of(original.bias)
         x = ops.Input(weight.shape[1])
-        graph = Graph([ops.Linear(x, {"": len(weight)}, original.bias is not None)], [x])
-        self._program = Program(graph, Packer(weights, quantization, arena))
+        graph = Graph([ops.Linear(x, {name: len(weight)}, original.bias is not None)], [x])
+        self._program = Program(graph, Packer(weights, rounded, arena))
         # Models ask a weight for its type or its device. One that reads it gets NaN, and is caught.
         self.weight = weight.new_tensor(torch.nan).expand_as(original.weight)
         self.bias = original.bias
@@ -36,9 +39,7 @@ class PackedLinear(torch.nn.Module):
 
 
 @torch.no_grad()
-def pack_linear_layers(
-    model: Module, quantization: torch.dtype | None, run: Callable[[], Tensor]
-) -> int:
+def pack_linear_layers(model: Module, quantization: str | None, run: Callable[[], Tensor]) -> int:
     """Replaces the layers that `run` calls, and returns the bytes that they now take."""
     names = {m: name for name, m in model.named_modules() if type(m) in (torch.nn.Linear, Conv1D)}
     called: set[str] = set()
@@ -48,9 +49,9 @@ def pack_linear_layers(
         hook.remove()
     names.clear()  # so that each original is freed in turn
 
-    arena = Arena()
+    arena, rounded = Arena(), roundings([f"{name}.weight" for name in called], quantization)
     for name in sorted(called):
-        model.set_submodule(name, PackedLinear(model.get_submodule(name), quantization, arena))
+        model.set_submodule(name, PackedLinear(name, model.get_submodule(name), rounded, arena))
         return_freed_pages()
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone()  # one view of the file would keep all of it resident
