@@ -15,6 +15,7 @@ from engine.cli import main as cli
 from engine.sampling import SamplingBatch, sample
 from tests import tiny
 from tests.adapters import tuned
+from tests.modeling import gguf_models
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -73,6 +74,7 @@ def folder(stand_ins):
     }
     for name, text in files.items():
         Path(name).write_text(text)
+    Path("model-Q4_K_M.gguf").symlink_to(gguf_models.path("llama"))
 
 
 def serve(script):
