@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 
 from engine.errors import InputError, one_line, restated, warn
+from engine.modeling import precision
 from engine.modeling.adapter_base import base_and_adapter
-from engine.modeling.architectures import graph_of
 from engine.modeling.backends.base import LoadConfig, Model, Source
 from engine.modeling.backends.choice import check_backend, choose_backend
 from engine.modeling.config import (
@@ -27,17 +27,10 @@ from engine.modeling.gguf.files import GgufFiles
 from engine.modeling.gguf.model import GgufModel
 from engine.modeling.hub import ModelFiles
 from engine.modeling.weights.lora import Adapter
-from engine.modeling.weights.quantized import scheme_of, stored_types
-from engine.system.memory import device_memory, gib
 from engine.system.native import UnavailableError
 
 # Older checkpoints store these tables, which follow from the config.
 _TABLES = re.compile(r"\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
-WIDENED_SHARE = 0.85  # of a GPU's memory; the cache and the activations need the rest
-
-
-class TooLargeToWidenError(InputError):
-    """Quantized weights that a GPU has no room for, though a CPU may."""
 
 
 class Checkpoint:
@@ -90,10 +83,11 @@ class Checkpoint:
         )
         check_backend(load, self.label)
         with self._explaining("cannot load"):
-            self.stored_types = self._stored_types()
-        self._load = load = self._with_cache_dtype(load)
-        if self.stored_types and load.device.type == "cuda":
-            self._require_room_to_widen()
+            self.stored_types = precision.stored_types(source, config, load)
+        if self.stored_types:
+            precision.require_room_to_widen(config, load, self.label)
+        self.auto_cache_dtype = auto = precision.auto_cache_dtype(source, config, load)
+        self._load = load = precision.with_cache_dtype(load, auto, self.label)
         with self._explaining(f"unsupported architecture {config.model_type} in"):
             self.backend = choose_backend(config, load, context or 0, self.stored_types)
         if context is None:
@@ -122,14 +116,10 @@ class Checkpoint:
         kept = () if self._adapter else self.backend.kept_types
         return [] if self._load.quantization else sorted({*self.stored_types.values()} - {*kept})
 
-    def auto_cache_dtype(self) -> torch.dtype:
-        is_coarse = self.is_gguf or self._load.quantization == "int4"
-        if is_coarse and self._load.device.type == "cpu":
-            return torch.float16
-        return self._load.arithmetic(self._config.dtype)
-
     def auto_dtype(self, device_type: str) -> str:
-        return dtype_name(LoadConfig(torch.device(device_type)).dtype_for(self._config.dtype))
+        return precision.dtype_name(
+            LoadConfig(torch.device(device_type)).dtype_for(self._config.dtype)
+        )
 
     def as_own_draft(self, load: LoadConfig) -> Self:
         """This model, loaded in another way. Nothing is read again."""
@@ -176,37 +166,6 @@ class Checkpoint:
             )
         return GgufModel(files.paths, with_tokenizer=self._tokenizer_files is None)
 
-    def _stored_types(self) -> dict[str, str]:
-        if isinstance(self._source, GgufModel):
-            weights = self._source.fetch_weights().items()
-            return {name: each.quantized.type for name, each in weights if each.quantized}
-        if not (scheme := scheme_of(self._config)):
-            return {}
-        if self._load.backend == "transformers" or not (graph := graph_of(self._config)):
-            raise InputError(
-                f"it is stored in {scheme}, which the transformers backend does not load"
-            )
-        return stored_types(scheme, graph)
-
-    def _with_cache_dtype(self, load: LoadConfig) -> LoadConfig:
-        auto = self.auto_cache_dtype()
-        if load.device.type == "cuda" and load.cache_dtype not in (None, auto):
-            raise InputError(
-                f"kv_cache_dtype is {dtype_name(load.cache_dtype)}, but on a GPU the cache follows "
-                f"dtype, which is {dtype_name(auto)} for {self.label}"
-            )
-        return load._replace(cache_dtype=load.cache_dtype or auto)
-
-    def _require_room_to_widen(self) -> None:
-        graph, dtype = graph_of(self._config), self._load.arithmetic(self._config.dtype)
-        assert graph
-        need, device = graph.parameters * dtype.itemsize, self._load.device
-        if need > WIDENED_SHARE * (memory := device_memory(device)):
-            raise TooLargeToWidenError(
-                f"a GPU widens {self.label} to {dtype_name(dtype)}, which takes {gib(need)}, "
-                f"and {device} has {gib(memory)}"
-            )
-
     def _report(self, unread: list[str], is_untied: bool) -> None:
         if names := sorted(name for name in unread if not _TABLES.search(name)):
             listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
@@ -231,10 +190,6 @@ class Checkpoint:
             raise InputError(f"{problem} {self.label}: {cause}") from error
         except Exception as error:
             raise InputError(f"{problem} {self.label}: {one_line(error)}") from error
-
-
-def dtype_name(dtype: torch.dtype | None) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _tokenizer_files(name: str) -> ModelFiles:

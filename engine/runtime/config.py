@@ -8,8 +8,9 @@ import torch
 from engine.errors import InputError, warn
 from engine.modeling.backends.base import LoadConfig
 from engine.modeling.backends.choice import why_no_quantization
-from engine.modeling.checkpoint import Checkpoint, TooLargeToWidenError
+from engine.modeling.checkpoint import Checkpoint
 from engine.modeling.forward_batch import STEP_SIZES, StepSize
+from engine.modeling.precision import TooLargeToWidenError
 from engine.options.call import Call
 from engine.options.engine import EngineOptions
 from engine.runtime.cache_plan import NO_MODEL, CachedModel, CachePlan
@@ -133,10 +134,8 @@ class EngineConfig:
                 raise InputError(f"draft self is a quantized copy of the model: {cause}")
             if load.quantization and options.quantize not in (quantize, "int4"):
                 draft = target.as_own_draft(load)
-                if (
-                    not target.stored_types
-                    or draft.backend.weight_bytes < target.backend.weight_bytes
-                ):
+                share = draft.backend.weight_bytes / target.backend.weight_bytes
+                if share < 0.9 or not target.stored_types:  # else most of it stays as stored
                     return draft
             warn("draft self cannot pay, since it is no smaller than the model")
             return target

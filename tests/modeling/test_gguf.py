@@ -32,7 +32,9 @@ GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 
 def unrounded(model, **options):
     """With no rounding of activations or of the KV cache, which would hide a small mistake."""
-    return tiny.load(str(model), model_backend="reference", kv_cache_dtype="float32", **options)
+    return tiny.load(
+        str(model), model_backend="reference", dtype="float32", kv_cache_dtype="float32", **options
+    )
 
 
 def checkpoint(model, **options):

@@ -12,14 +12,14 @@ from tests.modeling.gguf_models import path
 PARAMS = SamplingParams(seed=1, max_tokens=200, ignore_eos=True, temperature=2, prompt_logprobs=0)
 
 
-def score(llm):
+def logprobs(llm):
     (result,) = llm.generate([list(range(5, 55))], SamplingParams(max_tokens=0, prompt_logprobs=0))
-    return sum(entry.logprob for each in result.prompt_logprobs[1:] for entry in each.values())
+    return torch.tensor([x.logprob for each in result.prompt_logprobs[1:] for x in each.values()])
 
 
 def test_quantize_changes_the_logprobs_a_little(target, plain):
-    rounded = score(tiny.load(target, quantize="int8"))
-    assert score(plain) != rounded == pytest.approx(score(plain), rel=0.01)
+    exact, rounded = (float(logprobs(x).sum()) for x in (plain, tiny.load(target, quantize="int8")))
+    assert exact != rounded == pytest.approx(exact, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -86,10 +86,10 @@ def test_int4_keeps_8_bits_where_they_matter_most():
 @pytest.mark.parametrize("backend", ["cpu", "transformers"])
 def test_int4_is_coarser_than_int8_and_changes_the_logprobs_a_little(target, plain, backend):
     int8, int4 = (
-        abs(score(tiny.load(target, quantize=each, model_backend=backend)) / score(plain) - 1)
+        (logprobs(tiny.load(target, quantize=each, model_backend=backend)) - logprobs(plain)).abs()
         for each in ("int8", "int4")
     )
-    assert int8 < int4 < 0.05
+    assert 4 * int8.mean() < int4.mean() < 0.5
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from engine.batch.output.records import RESULT_COPIES, Outline
 from engine.batch.output.state import JobState, companions
 from engine.batch.row import InputRow
 from engine.errors import InputError, restated
-from engine.modeling.checkpoint import dtype_name
+from engine.modeling.precision import dtype_name
 from engine.options.call import Call
 from engine.options.declare import by_name
 from engine.options.input import InputOptions
@@ -183,7 +183,7 @@ class Settings:
             "top_k": (-1, 0),
             "stop_loops": (None, not sampling.is_set("max_tokens") or sampling.max_tokens is None),
             "dtype": ("auto", target.auto_dtype(self._config.device.type)),
-            "kv_cache_dtype": ("auto", dtype_name(target.auto_cache_dtype())),
+            "kv_cache_dtype": ("auto", dtype_name(target.auto_cache_dtype)),
             "max_model_len": (None, target.own_context),
             "draft_tokens": ("auto", LOSSY_DRAFT_TOKENS),
             "draft_quantize": ("auto", self._config.auto_draft_quantize),

@@ -29,7 +29,9 @@ class ReferenceBackend(Backend):
         graph: Graph,
         load: LoadConfig,
         stated: torch.dtype | None,
-        kv_cache_on: Callable[[CacheSpec, CacheSize, torch.dtype, torch.device], KVCache],
+        kv_cache_on: Callable[
+            [CacheSpec, CacheSize, torch.dtype, torch.device, torch.dtype], KVCache
+        ],
     ) -> None:
         self._graph, self._device, self._kv_cache_on = graph, load.device, kv_cache_on
         self._dtype, self._arithmetic = load.dtype_for(stated), load.arithmetic(stated)
@@ -43,7 +45,9 @@ class ReferenceBackend(Backend):
         return lambda batch, cache: interpreter.run(batch, cache)[0], conflicts
 
     def kv_cache(self, size: CacheSize) -> KVCache:
-        return self._kv_cache_on(self.cache_spec, size, self._cache_dtype, self._device)
+        return self._kv_cache_on(
+            self.cache_spec, size, self._cache_dtype, self._device, self._arithmetic
+        )
 
 
 class Interpreter:

@@ -41,7 +41,7 @@ def scheme_of(config: Any) -> str | None:
     )
 
 
-def stored_types(scheme: str, graph: Graph) -> dict[str, str]:
+def expected_types(scheme: str, graph: Graph) -> dict[str, str]:
     """Which matrices to expect in that scheme, before any is fetched."""
     matrices = (name for name, spec in graph.weights.items() if len(spec.shape) == 2)
     return {name: scheme for name in matrices if scheme == "FP8" or ".experts." in name}

@@ -38,9 +38,9 @@ class CpuBackend(Backend):
         embedding, head = graph.tied or ("", "")
         for name, spec in graph.weights.items():
             stored_type = types.get(embedding if name == head else name)
-            form = format_of(encoding, stored_type, self._roundings.get(name))
-            if name != embedding:
-                self.weight_bytes += int(math.prod(spec.shape) * bytes_per_weight(form))
+            rounding = self._roundings.get(name) if len(spec.shape) == 2 else None
+            each = bytes_per_weight(format_of(encoding, stored_type, rounding))
+            self.weight_bytes += int(math.prod(spec.shape) * each) if name != embedding else 0
 
     def load(self, files: Source, adapter: Adapter | None) -> tuple[Model, Conflicts]:
         weights, conflicts = open_weights(files.fetch_weights(), self._graph, self._dtype, adapter)

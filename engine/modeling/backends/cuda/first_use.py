@@ -34,7 +34,11 @@ def why_untrusted(graph: Graph, load: LoadConfig, dtype: torch.dtype, context: i
 
 
 def kv_cache_on(
-    spec: CacheSpec, size: CacheSize, dtype: torch.dtype, device: torch.device
+    spec: CacheSpec,
+    size: CacheSize,
+    dtype: torch.dtype,
+    device: torch.device,
+    arithmetic: torch.dtype | None = None,
 ) -> TorchKVCache:
     """For the other backends, which use our attention on a GPU."""
     if device.type == "cuda":
@@ -50,7 +54,7 @@ def kv_cache_on(
             from engine.modeling.backends.cuda.kv_cache import TritonKVCache
 
             return TritonKVCache(spec, size, dtype, device).compiled()
-    return TorchKVCache(spec, size, dtype, device, torch.float32 if device.type == "cpu" else dtype)
+    return TorchKVCache(spec, size, dtype, device, arithmetic)
 
 
 def _fault(device: torch.device, job: tuple[object, ...], facts: object) -> str | None:

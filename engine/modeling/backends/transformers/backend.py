@@ -68,7 +68,9 @@ class TransformersBackend(Backend):
     def kv_cache(self, size: CacheSize) -> KVCache:
         if self._has_kernels:
             return CpuKVCache(self.cache_spec, size, self._cache_dtype)
-        return kv_cache_on(self.cache_spec, size, self._cache_dtype, self._load.device)
+        return kv_cache_on(
+            self.cache_spec, size, self._cache_dtype, self._load.device, self._arithmetic
+        )
 
     def _read(self, files: ModelFiles) -> tuple[Module, Conflicts]:
         config = read_config(files)  # the base's own, whatever an adapter adds to its vocabulary
