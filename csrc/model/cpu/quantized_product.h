@@ -7,8 +7,8 @@
 
 namespace tokenrace::model {
 
-// What a product takes from the bytes of a slice. Around their middle, sums of 16 bits hold a
-// whole group of five-bit codes.
+// What a product subtracts from each code. Five-bit codes from 0 would overflow sums of 16 bits,
+// so they are centred, and their offset makes up for that.
 template <class Type>
 constexpr int kMiddle = Type::kHasOffsets && Type::kBits == 5 ? 16 : Type::kZero;
 
@@ -37,41 +37,46 @@ struct QuantizedProduct : VectorProduct {
     if (start && start != sums) std::memcpy(sums, start, rows * sizeof *sums);
     if (rows > 1) return multiply_many(rows, slice, slices, inputs, ahead, sums);
     Floats own[2] = {sums[0][0], sums[0][1]};
-    each_group(slice, slices, ahead,
-               [&](const auto& parts, const Factors& factors, int64_t number, int group)
-                   TOKENRACE_INLINE_LAMBDA {
-                     const auto weights = [&](int quad, int half) TOKENRACE_INLINE_LAMBDA {
-                       return Dot(Slice::quad_of(parts, quad, half));
-                     };
-                     add(weights, factors, inputs[number].groups[group], own);
-                   });
+    each_group(slice, slices, ahead, [&](const Group& group) TOKENRACE_INLINE_LAMBDA {
+      const auto weights = [&](int quad, int half)
+                               TOKENRACE_INLINE_LAMBDA { return group.weights(quad, half); };
+      add(weights, group.factors, inputs[group.slice].groups[group.place], own);
+    });
     sums[0][0] = own[0], sums[0][1] = own[1];
   }
 
  private:
   using Factors = typename Slice::Factors;
 
+  struct Group {
+    int64_t slice;  // counted from the product's first
+    int place;      // in that slice
+    Factors factors;
+    const typename Slice::Part* parts[Slice::kPartsOfGroup];
+
+    TOKENRACE_INLINE Dot weights(int quad, int half) const {
+      const auto part_of = [&](int i) TOKENRACE_INLINE_LAMBDA { return parts[i]; };
+      return Dot(Slice::quad_of(part_of, quad, half));
+    }
+  };
+
   static void multiply_many(int64_t rows, Slice slice, int64_t slices, const Inputs* inputs,
                             Lookahead ahead, Floats (*sums)[2]) {
-    each_group(slice, slices, ahead,
-               [&](const auto& parts, const Factors& factors, int64_t number, int group)
-                   TOKENRACE_INLINE_LAMBDA {
-                     Dot unpacked[Slice::kQuads][2];
-                     TOKENRACE_UNROLL
-                     for (int i = 0; i < 2 * Slice::kQuads; ++i) {
-                       unpacked[i / 2][i % 2] = Dot(Slice::quad_of(parts, i / 2, i % 2));
-                     }
-                     const auto weights = [&](int quad, int half) TOKENRACE_INLINE_LAMBDA {
-                       return unpacked[quad][half];
-                     };
+    each_group(slice, slices, ahead, [&](const Group& group) TOKENRACE_INLINE_LAMBDA {
+      Dot unpacked[Slice::kQuads][2];
+      TOKENRACE_UNROLL
+      for (int i = 0; i < 2 * Slice::kQuads; ++i)
+        unpacked[i / 2][i % 2] = group.weights(i / 2, i % 2);
+      const auto weights = [&](int quad, int half)
+                               TOKENRACE_INLINE_LAMBDA { return unpacked[quad][half]; };
 #pragma GCC unroll 1
-                     for (int64_t row = 0; row < rows; ++row) {
-                       add(weights, factors, inputs[number * rows + row].groups[group], sums[row]);
-                     }
-                   });
+      for (int64_t row = 0; row < rows; ++row) {
+        add(weights, group.factors, inputs[group.slice * rows + row].groups[group.place],
+            sums[row]);
+      }
+    });
   }
 
-  // Calls visit(its parts, its factors, its slice from the first, its place in that).
   template <class Visit>
   static TOKENRACE_INLINE void each_group(Slice slice, int64_t slices, Lookahead ahead,
                                           const Visit& visit) {
@@ -81,15 +86,15 @@ struct QuantizedProduct : VectorProduct {
       ahead.fetch(*reinterpret_cast<const char (*)[Slice::kScaleBytes]>(slice.scales));
       auto parts = slice.parts;
 #pragma GCC unroll 1
-      for (int group = 0; group < Slice::kGroups; ++group) {
-        const typename Slice::Part* own[Slice::kPartsOfGroup];
+      for (int place = 0; place < Slice::kGroups; ++place) {
+        Group group{number, place, slice.factors(place, units), {}};
         TOKENRACE_UNROLL
-        for (auto& part : own) ahead.fetch(*(part = &parts.take()));
-        Factors factors = slice.factors(group, units);
+        for (auto& part : group.parts) ahead.fetch(*(part = &parts.take()));
         if constexpr (kMiddle<Type> != Type::kZero) {
-          for (int half : {0, 1}) factors.of[1][half] += factors.scales(half) * kMiddle<Type>;
+          auto& [scales, offsets] = group.factors.of;
+          for (int half : {0, 1}) offsets[half] += scales[half] * kMiddle<Type>;
         }
-        visit([&](int i) TOKENRACE_INLINE_LAMBDA { return own[i]; }, factors, number, group);
+        visit(group);
       }
     }
   }
