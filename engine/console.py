@@ -1,6 +1,7 @@
 """What all commands share: how they start, what they print unasked, and how they end."""
 
 import gc
+import logging
 import re
 import signal
 import sys
@@ -79,5 +80,7 @@ def quiet_transformers() -> None:
     shows_downloads = not are_progress_bars_disabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    # It warns when none of the files that we ask for is there, as in a repository of GGUF files.
+    logging.getLogger("huggingface_hub._snapshot_download").setLevel(logging.ERROR)
     if shows_downloads:
         enable_progress_bars()

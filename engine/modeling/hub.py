@@ -239,7 +239,7 @@ def _why_not(error: BaseException, revision: str | None) -> str:
 
 def _what_file(path: Path) -> str:
     if is_gguf(path):
-        return "it is a GGUF file, which can only be a model or a draft; a GGUF LoRA does not load"
+        return "it is a GGUF file, which can only be a model or a draft"
     if path.suffix.lower() in (".yaml", ".yml"):
         return "it is a YAML file, which goes to --config"
     kind = f"{path.suffix} file" if path.suffix else "file"

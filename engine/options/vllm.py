@@ -76,7 +76,9 @@ _REFUSED = {
         _Refused('encode with get_tokenizer(), and pass {"prompt_token_ids": ...}', ({},)),
     ),
     "prompt_token_ids": _Refused('pass each prompt as {"prompt_token_ids": ...}'),
-    "quantization": _Refused("set quantize; GGUF, FP8 and MXFP4 load with no option"),
+    "quantization": _Refused(
+        "set quantize; GGUF, FP8 and MXFP4 load with no option", ("gguf", "mxfp4")
+    ),
     "load_format": _Refused(
         "model names safetensors or a GGUF file", ("auto", "safetensors", "gguf")
     ),

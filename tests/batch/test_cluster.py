@@ -108,3 +108,12 @@ def test_a_job_that_can_make_no_progress_says_so(monkeypatch):
     FakeRay(monkeypatch, places=0)
     with pytest.raises(RuntimeWarning, match=r"no progress .* no room for a worker \(num_cpus 1\)"):
         list(lines())
+
+
+def test_workers_get_whole_paths_to_gguf_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.gguf").touch()
+    (tmp_path / "drafts").mkdir()
+    options = EngineOptions(model="a.gguf", draft="drafts:Q4_0", tokenizer="org/repo")
+    whole = {"model": f"{tmp_path}/a.gguf", "draft": f"{tmp_path}/drafts:Q4_0"}
+    assert cluster._whole_paths(options) == whole

@@ -207,7 +207,7 @@ def test_what_cannot_take_a_file_says_so(folder):
     file = str(path("llama"))
     with pytest.raises(ValueError, match="model_backend transformers loads only safetensors"):
         tiny.load(file, model_backend="transformers")
-    with pytest.raises(ValueError, match="a GGUF LoRA does not load"):
+    with pytest.raises(ValueError, match="GGUF file, which can only be a model or a draft"):
         checkpoint(folder, adapter=file)
     with pytest.raises(ValueError, match="no such file"):
         checkpoint(folder / "absent.gguf")

@@ -169,3 +169,9 @@ def test_random_damage_is_refused_or_harmless(tmp_path, name, rounds=40):
             continue
         for weight in model.fetch_weights().values():
             assert weight.read().shape == weight.shape
+
+
+def test_a_download_that_left_its_end_as_zeros_is_refused(tmp_path):
+    whole = path("qwen3").read_bytes()
+    (file := tmp_path / "a.gguf").write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    assert_refused(file, r"a\.gguf is unfinished or damaged: its tensor .* is all zeros")

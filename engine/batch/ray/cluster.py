@@ -162,5 +162,7 @@ def _whole_paths(options: EngineOptions) -> dict[str, str]:
     if options.draft in ("none", "self", "ngram"):
         del paths["draft"]
     return {
-        name: os.path.abspath(path) for name, path in paths.items() if path and os.path.exists(path)
+        name: os.path.abspath(path)
+        for name, path in paths.items()
+        if path and (os.path.exists(path) or os.path.isdir(path.rpartition(":")[0]))  # folder:TAG
     }

@@ -1,5 +1,6 @@
 """A model in GGUF. All but its weights' values is read and checked as it is opened."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from engine.modeling.gguf.families import FAMILIES, config_of
 from engine.modeling.gguf.header import read_header, read_split
 from engine.modeling.gguf.places import find_tensors
 from engine.modeling.gguf.settings import Settings
+from engine.modeling.gguf.tensor import StoredTensor
 from engine.modeling.gguf.tokenizer import end_token_ids, tokenizer_of
 from engine.modeling.gguf.transforms import restore
 from engine.modeling.weights.weight import Weight
@@ -33,6 +35,7 @@ class GgufModel:
         if not (graph := graph_of(self.config)):
             raise InputError(f"it is a {file.architecture} with keys that no definition computes")
         tensors = find_tensors(file, graph)
+        _refuse_unfinished(file.tensors)
         self._weights = {name: each.as_weight() for name, each in tensors.items()}
         restore(self._weights, graph, self.config, file.architecture)
         self.generation_config = _generation_config(metadata)
@@ -68,6 +71,16 @@ def _architecture(metadata: dict[str, Any]) -> str:
     if "prism.hadamard.version" in metadata:
         raise InputError("its weights have a Hadamard rotation, which no definition computes")
     return name
+
+
+def _refuse_unfinished(tensors: Mapping[str, StoredTensor]) -> None:
+    """A downloader may give a file its whole size at once. No real norm's gains are all zero."""
+    last_norms = {x.path: (name, x) for name, x in tensors.items() if name.endswith("norm.weight")}
+    for path, (name, tensor) in last_norms.items():
+        if not tensor.as_weight().read().any():
+            raise InputError(
+                f"{path.name} is unfinished or damaged: its tensor {name} is all zeros"
+            )
 
 
 def _generation_config(metadata: dict[str, Any]) -> dict[str, Any]:
