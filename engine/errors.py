@@ -34,3 +34,7 @@ def require_extra(extra: str, module: str, feature: str) -> None:
             f"{feature} needs {module}; in Tokenrace's folder, run "
             f"scripts/setup {extra}, or pip install '.[{extra}]'"
         )
+
+
+def listed(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from engine.errors import InputError, one_line, restated, warn
+from engine.errors import InputError, listed, one_line, restated, warn
 from engine.modeling import precision
 from engine.modeling.adapter_base import base_and_adapter
 from engine.modeling.backends.base import LoadConfig, Model, Source
@@ -86,7 +86,7 @@ class Checkpoint:
             self.stored_types = precision.stored_types(source, config, load)
         if self.stored_types:
             precision.require_room_to_widen(config, load, self.label)
-        self.auto_cache_dtype = auto = precision.auto_cache_dtype(source, config, load)
+        self.auto_cache_dtype = auto = precision.auto_cache_dtype(self.is_gguf, config, load)
         self._load = load = precision.with_cache_dtype(load, auto, self.label)
         with self._explaining(f"unsupported architecture {config.model_type} in"):
             self.backend = choose_backend(config, load, context or 0, self.stored_types)
@@ -168,9 +168,9 @@ class Checkpoint:
 
     def _report(self, unread: list[str], is_untied: bool) -> None:
         if names := sorted(name for name in unread if not _TABLES.search(name)):
-            listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
+            shown = listed(names, 4)
             warn(
-                f"{self.label} runs without weights that its config.json has no place for: {listed}"
+                f"{self.label} runs without weights that its config.json has no place for: {shown}"
             )
         if is_untied and self._config.get_text_config().tie_word_embeddings:
             warn(

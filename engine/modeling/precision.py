@@ -40,9 +40,9 @@ def require_room_to_widen(config: Any, load: LoadConfig, label: str) -> None:
             )
 
 
-def auto_cache_dtype(source: Source, config: Any, load: LoadConfig) -> torch.dtype:
+def auto_cache_dtype(is_gguf: bool, config: Any, load: LoadConfig) -> torch.dtype:
     """Beside coarse weights, the rounding of a 16-bit cache does not show."""
-    is_coarse = isinstance(source, GgufModel) or load.quantization == "int4"
+    is_coarse = is_gguf or load.quantization == "int4"
     is_on_cpu = load.device.type == "cpu"
     return torch.float16 if is_coarse and is_on_cpu else load.arithmetic(config.dtype)
 

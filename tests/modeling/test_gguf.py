@@ -17,10 +17,10 @@ from engine.modeling.gguf.files import model_files
 from engine.modeling.gguf.header import Header, read_header
 from engine.modeling.gguf.model import GgufModel
 from engine.modeling.gguf.settings import Settings
-from engine.modeling.gguf.tensor import FLOATS, TYPES, StoredTensor
+from engine.modeling.gguf.tensor import TYPES, StoredTensor
 from engine.modeling.weights.loader import open_weights
 from engine.modeling.weights.views import select_rows
-from engine.modeling.weights.weight import Weight
+from engine.modeling.weights.weight import FLOATS, Weight
 from tests import families, tiny
 from tests.adapters import tuned
 from tests.modeling import gguf_models

@@ -14,7 +14,7 @@ from engine.errors import InputError, one_line
 from engine.modeling.architectures.rope import DIVISORS
 from engine.modeling.gguf.rope import divisors, original_context, rope_by_layer_type, rope_scheme
 from engine.modeling.gguf.settings import MOST_HEAD_SIZE, MOST_TOKENS, Settings
-from engine.modeling.gguf.tensor import FLOATS
+from engine.modeling.weights.weight import FLOATS
 
 Family = tuple[str, dict[str, Any]]  # a model_type, and the arguments of its config
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from engine.errors import InputError
+from engine.errors import InputError, listed
 from engine.modeling.hub import ModelFiles, Repo, digest, is_gguf
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
@@ -48,7 +48,8 @@ def model_files(name: str, revision: str | None) -> ModelFiles | GgufFiles:
         return files
     if path.is_dir() and len(models) == 1:
         return GgufFiles(name, _paths(path, models[0]))
-    raise InputError(f"it has GGUF files, so choose one as {name}:TAG from {_listed(models)}")
+    choices = listed(models, _MOST_LISTED)
+    raise InputError(f"it has GGUF files, so choose one as {name}:TAG from {choices}")
 
 
 def _tagged(name: str, source: str, tag: str, revision: str | None) -> GgufFiles:
@@ -73,10 +74,12 @@ def _choose(names: Iterable[str], tag: str, owner: str) -> str:
     piece = re.compile(rf"(^|[-._/]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
     matches = [tag] if tag in models else [*filter(piece.search, models)]
     if not matches:
-        raise InputError(f"{owner} has no GGUF file tagged {tag}, only {_listed(models)}")
+        raise InputError(
+            f"{owner} has no GGUF file tagged {tag}, only {listed(models, _MOST_LISTED)}"
+        )
     if matches[1:]:
         several = f"{owner} has several GGUF files tagged {tag}"
-        raise InputError(f"{several}, so give more of one's name: {_listed(matches)}")
+        raise InputError(f"{several}, so give more of one's name: {listed(matches, _MOST_LISTED)}")
     return matches[0]
 
 
@@ -109,8 +112,3 @@ def _in_folder(folder: Path) -> list[str]:
     """Publishers give each large split model a folder of its own."""
     paths = (path for depth in ("*", "*/*") for path in folder.glob(f"{depth}.[gG][gG][uU][fF]"))
     return [path.relative_to(folder).as_posix() for path in paths]
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" if names[_MOST_LISTED:] else ""
-    return ", ".join(names[:_MOST_LISTED]) + more

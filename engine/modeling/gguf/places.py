@@ -7,8 +7,9 @@ from engine.errors import InputError
 from engine.modeling.gguf import rope
 from engine.modeling.gguf.names import JOINED, stored_name
 from engine.modeling.gguf.settings import Settings
-from engine.modeling.gguf.tensor import FLOATS, StoredTensor
+from engine.modeling.gguf.tensor import StoredTensor
 from engine.modeling.graph import Graph
+from engine.modeling.weights.weight import FLOATS
 
 Shape = tuple[int, ...]
 _KEYS_AND_VALUES = re.compile(r"blk\.(\d+)\.attn_[kv](_norm)?\.(weight|bias)")

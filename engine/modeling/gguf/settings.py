@@ -6,7 +6,8 @@ from typing import Any
 
 from engine.errors import InputError
 from engine.modeling.gguf.header import Header
-from engine.modeling.gguf.tensor import FLOATS, StoredTensor
+from engine.modeling.gguf.tensor import StoredTensor
+from engine.modeling.weights.weight import FLOATS
 
 # Several times those of any published model. The experts are those of all layers together.
 MOST_LAYERS, MOST_EXPERTS, MOST_HEAD_SIZE, MOST_WIDTH = 512, 1 << 17, 1 << 12, 1 << 20

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.errors import InputError
-from engine.modeling.weights.weight import Weight, from_blocks
-
-FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+from engine.modeling.weights.weight import FLOATS, Weight, from_blocks
 
 
 class TensorType(NamedTuple):

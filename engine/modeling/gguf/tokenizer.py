@@ -202,9 +202,8 @@ def _sentencepiece(vocabulary: _Vocabulary) -> Tokenizer:
         backend.normalizer = escape
     else:
         decoding.append(decoders.Strip(" ", left=1))
-        if (
-            _PHI3 in vocabulary.ids
-        ):  # a space after each added token, and before a leading space too
+        if _PHI3 in vocabulary.ids:
+            # A space after each added token, and before a leading space too.
             backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), escape])
         else:
             backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)

@@ -76,13 +76,15 @@ def _find(name: str, spec: WeightSpec, graph: Graph, stored: dict[str, Weight]) 
         if weight.quantized and len(weight.shape) == 2 and not part.is_transposed:
             rows = torch.arange(weight.shape[0]).view(*part.shape[:-1], 1)
             return select_rows(weight, rows[part.at].flatten())
-        if isinstance(expert := part.at[0], int):  # the rest of its stack is not read
-            weight = select_rows(weight, torch.tensor([expert]))
-            part = part._replace(shape=(1, *part.shape[1:]), at=(0, *part.at[1:]))
-        return weight.viewed(spec.shape, lambda whole: _cut(whole, part))
+        return Weight(
+            spec.shape, weight.encoding, lambda rows: _cut(weight, part).reshape(spec.shape)[rows]
+        )
     raise no_such_weight(name)
 
 
-def _cut(whole: Tensor, part: Part) -> Tensor:
-    own = whole.view(part.shape)[part.at]
+def _cut(whole: Weight, part: Part) -> Tensor:
+    if isinstance(expert := part.at[0], int):  # the rest of its stack is not read
+        own = whole.rows(slice(expert, expert + 1)).view(part.shape[1:])[part.at[1:]]
+    else:
+        own = whole.read().view(part.shape)[part.at]
     return own.T if part.is_transposed else own

@@ -45,8 +45,6 @@ def select_columns(weight: Weight, order: Tensor) -> Weight:
 
 def _gather(rows: Callable[[slice], Tensor], order: Tensor, part: slice) -> Tensor:
     """Each run of neighbouring rows is one read."""
-    if len(order) == 1 and len(order[part]):
-        return rows(slice(int(order), int(order) + 1))
     wanted, places = order[part].unique(return_inverse=True)
     runs = wanted.tensor_split((wanted.diff() != 1).nonzero().flatten() + 1)
     pieces = [rows(slice(int(run[0]), int(run[-1]) + 1)) for run in runs]

@@ -12,9 +12,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-_ENCODINGS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
-_PACKED = {"U8": torch.uint8, "F8_E4M3": FLOAT8[0], "F8_E5M2": FLOAT8[1]}  # see quantized.py
+# quantized.py turns those beyond FLOATS into weights.
+_ENCODINGS = FLOATS | {"U8": torch.uint8, "F8_E4M3": FLOAT8[0], "F8_E5M2": FLOAT8[1]}
 _CHUNK_NUMBERS = 4 << 20
 
 
@@ -80,7 +81,7 @@ def from_blocks(kind: str, shape: tuple[int, ...], blocks: Callable[[slice], Ten
 
 def narrowed(stored: torch.dtype | None, dtype: torch.dtype) -> torch.dtype:
     """A weight stays as it is stored, unless that is wider than `dtype`."""
-    if stored and stored in _ENCODINGS.values() and stored.itemsize <= dtype.itemsize:
+    if stored and stored in FLOATS.values() and stored.itemsize <= dtype.itemsize:
         return stored
     return dtype
 
@@ -98,6 +99,6 @@ def stored_in(path: Path) -> dict[str, Weight]:
     with safe_open(path, "pt") as file:
         for key in file.keys():  # noqa: SIM118, it is not a dict
             header = file.get_slice(key)
-            encoding = (_ENCODINGS | _PACKED).get(header.get_dtype(), torch.float32)
+            encoding = _ENCODINGS.get(header.get_dtype(), torch.float32)
             weights[key] = Weight(tuple(header.get_shape()), encoding, partial(rows, key, encoding))
     return weights

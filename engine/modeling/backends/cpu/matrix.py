@@ -22,7 +22,6 @@ _HEAD = "lm_head.weight"
 
 class _Layout(NamedTuple):
     format: abi.Format
-    has_own_blocks: bool = False
     column_order: tuple[int, ...] = ()
 
 
@@ -48,7 +47,8 @@ class Packer:
 
     def matrix(self, op: ops.Linear | ops.Embedding) -> abi.Matrix:
         """One projection's rows after another's. Each run of one layout has panels of its own."""
-        names = [name for name in op.weights if name.endswith(".weight")]
+        specs = op.weights
+        names = [name for name in specs if name.endswith(".weight")]
         scales = self._outlier_scales(op.x) if isinstance(op, ops.Linear) else None
         runs = itertools.groupby(names, partial(self._layout, op))
         layouts = [(layout, [*own]) for layout, own in runs]
@@ -57,7 +57,7 @@ class Packer:
         for layout, own in reversed(layouts):
             weights = [self._weights[name] for name in own]
             bias_names = (name.removesuffix("weight") + "bias" for name in own)
-            biases = [self._weights[name] for name in bias_names if name in op.weights]
+            biases = [self._weights[name] for name in bias_names if name in specs]
             key = *weights, *biases, layout, is_gated, scales is None, rest
             if key not in self._matrices:
                 self._matrices[key] = self._empty(layout, weights, is_gated, rest)
@@ -75,7 +75,7 @@ class Packer:
         rounding = self._roundings.get(name) if may_round else None
         form = format_of(weight.encoding, blocks.type if blocks else None, rounding)
         if blocks and form == blocks.type:
-            return _Layout(form, True, blocks.column_order)
+            return _Layout(form, blocks.column_order)
         return _Layout(form)
 
     def _empty(
@@ -114,7 +114,7 @@ def _fill(
     first = 0
     for weight in weights:
         for part in weight.slices():
-            if layout.has_own_blocks and weight.quantized:
+            if weight.quantized and weight.quantized.type == layout.format:
                 rows, source_format = weight.quantized.rows(part).contiguous(), matrix.format
             else:
                 rows = weight.rows(part) if scales is None else weight.rows(part) * scales
