@@ -50,6 +50,7 @@ class Backend(Protocol):
     cache_spec: CacheSpec
     weight_bytes: int
     multiplies_in_torch: bool  # so torch needs its threads
+    is_batch_invariant: bool = False  # a token's logits have the same bits in any batch
     kept_types: frozenset[str] = frozenset()  # the quantized ones that it does not widen
 
     def load(self, files: Source, adapter: Adapter | None) -> tuple[Model, Conflicts]: ...

@@ -25,6 +25,7 @@ from engine.system.pages import Arena
 class CpuBackend(Backend):
     name = "cpu"
     multiplies_in_torch = False
+    is_batch_invariant = True
     kept_types = frozenset(GGML_BITS)
 
     def __init__(

@@ -18,6 +18,7 @@ from engine.modeling.weights.lora import Adapter
 class CudaBackend(Backend):
     name = "cuda"
     multiplies_in_torch = False
+    is_batch_invariant = True
 
     def __init__(self, graph: Graph, load: LoadConfig, dtype: torch.dtype, context: int) -> None:
         self._graph, self._load, self._dtype, self._context = graph, load, dtype, context
