@@ -34,3 +34,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_cpu_library(avx2 -march=haswell -mtune=generic)
   add_cpu_library(avx512 -march=skylake-avx512 -mprefer-vector-width=512)
 endif()
+
+# The index that speculation drafts from. It needs no vector instructions.
+add_library(tokenrace_lookup MODULE csrc/lookup/library.cpp)
+target_include_directories(tokenrace_lookup PRIVATE csrc)
+target_compile_options(tokenrace_lookup PRIVATE -O3 -Wall -Wextra)
+install(TARGETS tokenrace_lookup LIBRARY DESTINATION engine/lib)

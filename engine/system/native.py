@@ -38,6 +38,16 @@ def supported_instruction_sets() -> tuple[str, ...]:
     return INSTRUCTION_SETS[: _load("portable").functions.tokenrace_instruction_sets()]
 
 
+@functools.cache
+def lookup_library() -> ctypes.PyDLL:
+    """Its calls take microseconds, so they keep the GIL."""
+    path = installed("libtokenrace_lookup.*", "lookup library")
+    try:
+        return ctypes.PyDLL(str(path))
+    except OSError as error:
+        raise UnavailableError(f"the lookup library does not load: {error}") from None
+
+
 def installed(pattern: str, name: str) -> Path:
     """A file that the build put in the package. `name` is what an error calls it."""
     # A clone's engine/ hides the installed package, so the file is not beside this one.
