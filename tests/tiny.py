@@ -141,7 +141,7 @@ def essence(results):
 
 def runner_of(llm, role="target"):
     decoder = llm._engine.loop.decode_step
-    return decoder.target if role == "target" else decoder.proposer._runner
+    return decoder.target if role == "target" else decoder.drafter.model._runner
 
 
 def after_each_pass(llm, hook, role="target"):

@@ -84,10 +84,11 @@ class EngineOptions(Options):
     )
     prefix_cache: bool = option(True, boolean(), "compute the start that prompts share only once")
     draft: str | None = option(
-        None,
+        "auto",
         text("DRAFT"),
-        "what drafts tokens: a smaller model with the same tokenizer, ngram (copies from the "
-        "text so far), self (the model in 8 bits) or none",
+        "what drafts tokens: auto (all that needs no download), a smaller model or an assistant, "
+        "self (the model in fewer bits), mtp (its own head), ngram (a lookup) or none",
+        nullable=True,
     )
     draft_tokens: int | str = option(
         "auto", _AUTO_OR_COUNT, "tokens to draft in each step; auto drafts as many as pay"
@@ -119,7 +120,7 @@ class EngineOptions(Options):
         """A setting that no GPU can run."""
         if self.quantize != "none":
             return f"quantize {self.quantize}"
-        if self.draft not in (None, "none", "ngram") and self.draft_quantize.startswith("int"):
+        if self.has_draft and self.draft != "ngram" and self.draft_quantize.startswith("int"):
             return f"draft_quantize {self.draft_quantize}"
         if self.draft == "self" and self.draft_quantize == "auto":
             return "draft self"
@@ -141,4 +142,5 @@ class EngineOptions(Options):
 
     @property
     def has_draft(self) -> bool:
-        return self.draft not in (None, "none")
+        """Whether one is named."""
+        return self.draft not in (None, "auto", "none")

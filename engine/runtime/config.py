@@ -17,7 +17,7 @@ from engine.runtime.cache_plan import NO_MODEL, CachedModel, CachePlan
 from engine.runtime.request_builder import RequestBuilder
 from engine.sampling.sampler import choose_sampler
 from engine.scheduling.limits import Capacity
-from engine.spec_decode.draft_length import LENGTHS
+from engine.spec_decode.estimates import LENGTHS
 from engine.structured.grammars import Grammars
 from engine.system.memory import device_memory, gib, host_memory
 from engine.text.detokenizer import Vocabulary
@@ -28,6 +28,7 @@ from engine.text.tool_calls import ToolCallParser
 
 SPARE_TOKENS = 1024  # of finished texts, for which the prefix cache may take more memory
 LOSSY_DRAFT_TOKENS = 4  # in place of auto, under which the text would depend on the clock
+STATE_DRAFT_TOKENS = 7  # at most by default, since recurrent state needs memory to take each back
 CACHE_SHARE = {"cpu": 0.25, "cuda": 0.7}  # of what the weights leave; activations need some too
 RESULT_SHARE = 2 / 3  # of the host's memory that the weights and the KV cache leave
 LEAST_RESULT_BYTES = 64 << 20  # beside a cache that was asked to take all
@@ -57,8 +58,7 @@ class EngineConfig:
         if options.is_lossy:
             self.candidate_window = min(options.candidate_window, self.target.vocab_size)
             self.draft_tokens = self.draft_tokens or LOSSY_DRAFT_TOKENS
-        most = LENGTHS[-1] if self.draft_tokens is None else min(self.draft_tokens, self.context)
-        self.lookahead = most if options.has_draft else 0  # the most that a sequence drafts at once
+        self.lookahead = self._most_drafted()
         # A GPU has room for so many logits. A lossy text would change with its draft's length.
         is_bounded = device.type == "cuda" and not options.is_lossy
         self.most_verified = size.logit_rows if is_bounded else None
@@ -121,10 +121,24 @@ class EngineConfig:
         files = options.revision, options.tokenizer, options.adapter
         return Checkpoint("model", str(options.model), self._load, options.max_model_len, *files)
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether no draft can change a text by a single bit."""
+        return self.target.backend.is_batch_invariant and self.options.verify == "exact"
+
+    def _most_drafted(self) -> int:
+        """By one sequence in a step."""
+        if self.options.draft == "none" or not (self.options.has_draft or self.is_exact):
+            return 0
+        if self.draft_tokens is not None:
+            return min(self.draft_tokens, self.context)
+        is_costly = self.target.backend.cache_spec.has_state and not self.options.has_draft
+        return STATE_DRAFT_TOKENS if is_costly else LENGTHS[-1]
+
     def _choose_draft(self) -> Checkpoint | None:
         options, target = self.options, self.target
         name, quantize = options.draft, options.draft_quantize
-        if name is None or name in ("none", "ngram"):
+        if name is None or name in ("auto", "none", "ngram"):
             return None
         if quantize == "auto":
             quantize = "int8" if name == "self" else self.auto_draft_quantize

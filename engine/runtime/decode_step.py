@@ -14,15 +14,16 @@ from engine.sampling.packing import as_longs
 from engine.sampling.readback import Readback
 from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.scheduler import ScheduledSequence
-from engine.spec_decode.proposal import Proposal, Proposer
-from engine.spec_decode.verify import Verified, rows_to_verify, verify, within_masks
+from engine.spec_decode.drafter import Drafter
+from engine.spec_decode.proposal import Proposal
+from engine.spec_decode.verify import Verified, cut_to_masks, rows_to_verify, verify
 from engine.text.detokenizer import Vocabulary
 
 
 @dataclass(frozen=True)
 class DecodeStep:
     target: ModelRunner
-    proposer: Proposer | None
+    drafter: Drafter | None
     running: RunningBatch
     vocabulary: Vocabulary
     candidate_window: int | None  # None verifies exactly
@@ -31,16 +32,16 @@ class DecodeStep:
         readback, sampling = Readback(), [each for each in batch if each.samples]
         sequences = [each.sequence for each in sampling]
         lookahead = max([each.lookahead for each in batch])
-        proposer = self.proposer if lookahead else None
+        drafter = self.drafter if lookahead else None
         proposal = Proposal([0] * len(sampling), self.target.device)
-        if proposer:
+        if drafter:
             self.running.update(sequences, lookahead)
-            proposal = proposer.propose(sampling, self.running, readback)
-        proposal, bitmask = within_masks(sampling, proposal, self.target.vocab_size)
+            proposal = drafter.propose(sampling, self.running, readback)
+        bitmask = cut_to_masks(sampling, proposal, self.target.vocab_size)
 
         chunks = _chunks(batch, proposal)
         logits = self.target.forward(chunks, proposal.unread())
-        if not proposer:  # only now, so that a GPU works meanwhile
+        if not drafter:  # only now, so that a GPU works meanwhile
             self.running.update(sequences, 0)
         rows = rows_to_verify(self.running, proposal, self.candidate_window)
         sampled = self.target.sample(logits, rows, bitmask, readback)
@@ -51,8 +52,9 @@ class DecodeStep:
         for scheduled, chunk in zip(batch, chunks, strict=True):
             if chunk.sampled:
                 verified = verify(sampled, row, proposal.read(place) if chunk.sampled > 1 else ())
-                if proposer:
-                    proposer.roll_back(scheduled, verified.accepted)
+                if drafter:
+                    scheduled.lookahead = proposal.lengths[place]
+                    drafter.roll_back(scheduled, verified.accepted)
                 place += 1
             else:
                 verified = Verified([])
@@ -102,7 +104,7 @@ def _chunks(batch: list[ScheduledSequence], proposal: Proposal) -> list[Sequence
             chunk.scored = sequence.positions_to_score(end)
         if scheduled.samples:
             chunk.sampled = 1 + proposal.lengths[place]
-            if proposal.known:
+            if place in proposal.known:
                 chunk.token_ids = [*chunk.token_ids, *proposal.known[place]]
             else:
                 chunk.drafted = proposal.lengths[place]

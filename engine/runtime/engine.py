@@ -2,26 +2,17 @@
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import replace
 
-from engine.modeling.backends.base import Model
-from engine.modeling.checkpoint import Checkpoint
 from engine.modeling.model_runner import ModelRunner
 from engine.outputs import Result, Stats
-from engine.runtime.cache_plan import CachePlan
 from engine.runtime.config import EngineConfig
 from engine.runtime.decode_step import DecodeStep
+from engine.runtime.drafting import make_drafter
 from engine.runtime.request import Request
 from engine.runtime.request_queue import RequestQueue
 from engine.runtime.step_loop import StepLoop
 from engine.sampling.gate import Gate
 from engine.sampling.running_batch import RunningBatch
-from engine.scheduling.block_manager import BlockManager
-from engine.spec_decode.draft_length import AutoDraftLength
-from engine.spec_decode.draft_model import DraftModel, SelfDraft
-from engine.spec_decode.early_stop import EarlyStop
-from engine.spec_decode.ngram import NgramDraft
-from engine.spec_decode.proposal import Proposer
 from engine.system.threads import check_threads, end_torch_threads_at_each_fork, torch_threads
 
 
@@ -44,17 +35,16 @@ class Engine:
         runner = ModelRunner(model, kv_cache, table, target.vocab_size, config.device, gate)
         block_manager = cache.block_manager(config.spare_tokens, runner.copy_block)
 
-        proposer, auto = _drafting(config, models, runner, cache, block_manager)
+        drafter = make_drafter(config, models, runner, cache, block_manager)
         running, vocabulary = RunningBatch(config.device), self.requests.vocabulary
-        step = DecodeStep(runner, proposer, running, vocabulary, config.candidate_window)
+        step = DecodeStep(runner, drafter, running, vocabulary, config.candidate_window)
         is_serial = not any(each.backend.multiplies_in_torch for each in config.checkpoints)
         self.loop = StepLoop(
             step,
             block_manager,
             config.step_size,
-            config.lookahead,
-            config.most_verified,
-            auto,
+            config.lookahead if config.draft_tokens else 0,
+            drafter,
             stats,
             is_serial,
             threads,
@@ -102,37 +92,3 @@ class Engine:
                     sent += len(piece)
                     yield piece
             request.collect(sequence)
-
-
-def _drafting(
-    config: EngineConfig,
-    models: dict[Checkpoint, Model],
-    target: ModelRunner,
-    cache: CachePlan,
-    blocks: BlockManager,
-) -> tuple[Proposer | None, AutoDraftLength | None]:
-    """The proposer, and what chooses how many tokens it drafts."""
-    early_stop, share = None, 0.0
-    if draft := config.draft:
-        is_self = config.options.draft == "self"
-        kv_cache = target.kv_cache if is_self else draft.backend.kv_cache(cache.draft_size)
-        model, _ = draft.backend.start(models[draft], kv_cache, draft.vocab_size)
-        runner = replace(target, model=model, kv_cache=kv_cache, vocab_size=draft.vocab_size)
-        is_free_to_read = config.device.type == "cpu" and config.sampler != "cuda"
-        early_stop = EarlyStop() if is_free_to_read else None
-        share = draft.backend.weight_bytes / config.target.backend.weight_bytes
-        kind = SelfDraft if is_self else DraftModel
-        proposer: Proposer = kind(
-            runner,
-            draft.context,
-            config.step_size.tokens,
-            blocks,
-            early_stop,
-            cache.draft.is_bounded,
-        )
-    elif config.options.draft == "ngram":
-        proposer = NgramDraft(config.device)
-    else:
-        return None, None
-    is_auto = config.draft_tokens is None
-    return proposer, AutoDraftLength(proposer, share, early_stop) if is_auto else None

@@ -10,7 +10,7 @@ from engine.runtime.decode_step import DecodeStep
 from engine.scheduling.block_manager import BlockManager
 from engine.scheduling.scheduler import ScheduledSequence, Scheduler
 from engine.scheduling.sequence import Sequence
-from engine.spec_decode.draft_length import AutoDraftLength
+from engine.spec_decode.drafter import Drafter
 from engine.spec_decode.verify import Verified
 from engine.system.threads import torch_threads
 
@@ -20,9 +20,8 @@ class StepLoop:
     decode_step: DecodeStep
     block_manager: BlockManager
     size: StepSize
-    draft_tokens: int  # the most that a sequence drafts in a step
-    most_verified: int | None  # rows of logits in a step that drafts
-    draft_length: AutoDraftLength | None
+    draft_tokens: int  # that each sequence is sure to have room for; 0 under auto
+    drafter: Drafter | None
     stats: Stats
     is_torch_serial: bool  # true where our kernels do the heavy work
     threads: int | None
@@ -31,18 +30,14 @@ class StepLoop:
         """Yields after each step, with those that it finished. Abandoning it leaves no trace."""
         with closing(Scheduler(self.block_manager, self.size, sequences, self.stats)) as scheduler:
             while batch := scheduler.schedule(self.draft_tokens):
-                if self.draft_tokens and self.most_verified:
-                    share = max(0, self.most_verified // len(batch) - 1)
-                    for each in batch:
-                        each.lookahead = min(each.lookahead, share)
-                if self.draft_length:
-                    self.draft_length.trim(batch)
+                if self.drafter:
+                    self.drafter.plan(batch)
                 with torch_threads(self.is_torch_serial, self.threads):
                     outputs = self.decode_step.run(batch)
                 for scheduled, output in zip(batch, outputs, strict=True):
                     self._record(scheduled, output)
-                if self.draft_length:
-                    self.draft_length.observe(batch, [each.accepted for each in outputs])
+                if self.drafter:
+                    self.drafter.observe(batch, outputs)
                 finished = [each.sequence for each in batch if each.sequence.finish_reason]
                 for sequence in finished:
                     scheduler.retire(sequence)

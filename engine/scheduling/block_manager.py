@@ -101,8 +101,15 @@ class BlockManager:
         for _ in range(missing):
             self.drafted.discard(block := self.pool.take())
             table.blocks.append(block)
-        table.room = len(table.target.window or table.blocks) * BLOCK_SIZE
+        table.room = min(len(table.target.window or table.blocks), len(table.blocks)) * BLOCK_SIZE
         return True
+
+    def room_to_draft(self, sequence: Sequence, count: int) -> int:
+        """As many of `count` tokens as it can have room for, while no other gives way."""
+        table, end = self.tables[sequence], sequence.to_compute
+        if end + count > table.room:
+            self.reserve(sequence, end + count, end + count)
+        return min(count, table.room - end)
 
     def publish(self, sequence: Sequence) -> None:
         """Lists its whole blocks. Call it once a step has shown that they give sound logits."""

@@ -21,6 +21,7 @@ class ScheduledSequence:
     lookahead: int
     table: BlockTable
     samples: bool
+    draft: list[int] | None = None  # its drafted tokens, unless a model is to draw them
 
 
 class Scheduler:

@@ -1,118 +1,152 @@
-"""draft_tokens: auto. Each sequence drafts the length that promises the least time a token.
+"""draft_tokens: auto. One rule chooses each sequence's proposer and the length of its draft.
 
-Costs are in plain steps. Times are of whole steps, so nothing here waits for a device.
+A draft is worth the tokens that it promises, less those that its time would have given at the
+present pace. The best is taken, if it is worth anything. Nothing here waits for a device.
 """
 
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from engine.scheduling.scheduler import ScheduledSequence
-from engine.spec_decode.early_stop import EarlyStop
-from engine.spec_decode.estimates import RunningRatio, StepCosts, size_class
-from engine.spec_decode.proposal import Proposer
+from engine.spec_decode.draft_model import DraftModel
+from engine.spec_decode.estimates import Budget, RunningRatio, StepCosts, size_class
+from engine.spec_decode.proposer import Offer
+from engine.spec_decode.verify import Verified
 
-LENGTHS = (1, 2, 3, 4, 5, 7, 11, 15, 23)  # few, since each must be timed
-FIRST_LENGTH = 3  # at most, until one has been timed
 SURE_LENGTH = 7  # at least, for a draft that stops early when it is unsure
-MIN_GAIN = 1.02  # of a longer draft over a shorter, which risks less
-MAX_TOKEN_COST = 1 / 8  # a short prompt's time overstates it
-HORIZON = 256  # tokens: a text may stop long before max_tokens
-FIRST_PERIOD, LAST_PERIOD = 128, 4096  # in steps
+LONG_LAG = 8  # tokens a sequence, beyond which a model's first pass is a prefill
 
 
 @dataclass
-class _Period:
-    """What is known of one batch size, until it is measured anew."""
-
-    length: int = FIRST_PERIOD
-    steps: int = 0
-    drafting_steps: int = 0
+class _BatchSize:
     costs: StepCosts = field(default_factory=StepCosts)
+    # A sequence's tokens in the time of a plain step.
+    pace: RunningRatio = field(default_factory=lambda: RunningRatio(1, 2, memory=16))
+    offers: Budget = field(default_factory=lambda: Budget(0.5))  # spent, none are asked for
+    retries: Budget = field(default_factory=lambda: Budget(0))  # spent, a failed model rests
 
 
 class AutoDraftLength:
-    """`share` is the draft's size as a part of the target's: a guess until steps are timed."""
+    """`share` is the model's size as a part of the target's: a guess until its passes are timed."""
 
-    def __init__(self, proposer: Proposer, share: float, early_stop: EarlyStop | None) -> None:
+    def __init__(self, model: DraftModel | None, share: float) -> None:
         self.clock: Callable[[], float] = time.perf_counter
-        self._proposer, self._share, self._early_stop = proposer, share, early_stop
-        self._rates = [RunningRatio(guess, 4) for guess in proposer.guesses]
-        self._periods: defaultdict[int, _Period] = defaultdict(_Period)
+        self._model, self._share = model, share
+        self._early_stop = model.early_stop if model else None
+        self._acceptance = RunningRatio(model.guess if model else 0, 2)
+        self._output_tokens = RunningRatio(256, 1, memory=8)
+        self._sizes: defaultdict[int, _BatchSize] = defaultdict(_BatchSize)
+        self._now = _BatchSize()
         self._token_seconds = math.inf  # the least that a computed token has taken
 
-    def trim(self, batch: list[ScheduledSequence]) -> None:
-        """Lowers each lookahead to what pays, and starts the step's clock."""
-        self._start = self.clock()
+    def begin(self, batch: list[ScheduledSequence]) -> bool:
+        """Starts the step's clock, and says whether it may draft."""
+        self._began = self._chosen = self._drafted = self.clock()
+        self._tokens, self._lag = sum([each.end - each.sequence.cached for each in batch]), 0
+        # A prefill has no time to spare, and its own says nothing of the other steps.
+        self._decodes = self._tokens == len(batch) and all(each.samples for each in batch)
+        if (now := self._sizes[size_class(len(batch))]) is not self._now or not self._decodes:
+            now.costs.interrupt()
+        self._now = now
         if self._early_stop:
             self._early_stop.begin(0)
-        self._tokens = sum(each.end - each.sequence.cached for each in batch)
-        # A prefill has no time to spare, and its own says nothing of the other steps.
-        decodes = self._tokens == len(batch) and all(each.samples for each in batch)
-        self._matches = [self._proposer.match(x) if decodes and x.lookahead else 0 for x in batch]
-        offers = [each for each, match in zip(batch, self._matches, strict=True) if match]
-        lag = self._proposer.lag(offers)
-        lengths = self._choose(offers, lag) if offers else {}
-        self._is_timed = decodes and not (any(lengths.values()) and lag > 2 * len(offers))
-        for each, match in zip(batch, self._matches, strict=True):
-            each.lookahead = min(each.lookahead, lengths.get(match, 0))
+        return self._decodes and not now.costs.needs_plain_step
 
-    def observe(self, batch: list[ScheduledSequence], accepted: list[int]) -> None:
-        """Learns from the step that `trim` began."""
-        seconds, lengths = self.clock() - self._start, [each.lookahead for each in batch]
+    def choose(
+        self,
+        batch: list[ScheduledSequence],
+        most: int,
+        offers_for: Callable[[ScheduledSequence, int], list[Offer]],
+    ) -> None:
+        self._pace, worths = max(1.0, self._now.pace.value), [0.0] * len(batch)
+        if not self._now.offers.is_spent:
+            for place, each in enumerate(batch):
+                # A step yields one token more than it drafts.
+                for offer in offers_for(each, min(most, each.sequence.room - 1)):
+                    for length, worth in enumerate(self._worths(offer.chances), 1):
+                        if worth > worths[place]:
+                            worths[place], each.lookahead = worth, length
+                            each.draft = offer.token_ids
+        if self._model:
+            self._consider(self._model, batch, most, worths)
+        self._chosen = self._drafted = self.clock()
+
+    def model_has_drafted(self) -> None:
+        """On a GPU it has only queued its passes, whose time then counts as the target's."""
+        self._drafted = self.clock()
+
+    def observe(self, batch: list[ScheduledSequence], outputs: list[Verified]) -> None:
+        """Learns from the step that `begin` began."""
+        now, size, seconds = self._now, len(batch), max(self.clock() - self._drafted, 1e-9)
         self._token_seconds = min(self._token_seconds, seconds / self._tokens)
-        if self._early_stop and (length := self._early_stop.end(accepted[0])):
-            lengths = [length]
-        if self._is_timed:
-            self._periods[size_class(len(batch))].costs.record(sum(lengths) / len(batch), seconds)
-        for each, match, length, hits in zip(batch, self._matches, lengths, accepted, strict=True):
-            for offset in range(min(length, hits + (not each.sequence.finish_reason))):
-                self._rate(match, offset).add(offset < hits, 1)
+        drafted, accepted, passes = [0, 0], [0, 0], 0  # by a proposer, and by the model
+        for each, output in zip(batch, outputs, strict=True):
+            if self._model and each.sequence.finish_reason:
+                self._output_tokens.add(each.sequence.generated, 1)
+            if each.lookahead:
+                drafted[not each.draft] += each.lookahead
+                accepted[not each.draft] += output.accepted
+            if each.lookahead and not each.draft:
+                passes = max(passes, each.lookahead)
+                for offset in range(min(output.drafted, output.accepted + 1)):
+                    self._acceptance.add(offset < output.accepted, 1)
+        if self._early_stop:
+            self._early_stop.end(outputs[0].accepted)
+        if not self._decodes:
+            return
 
-    def _rate(self, match: int, offset: int) -> RunningRatio:
-        """Of acceptance, after a match of 1 token, of 2, of 4 and so on. Each hit lengthens it."""
-        return self._rates[min((match + offset).bit_length(), len(self._rates)) - 1]
+        depth, costs = sum(drafted) / size, now.costs
+        costs.record(size, depth, seconds, self._token_seconds)
+        if passes and self._lag <= LONG_LAG * size:
+            costs.record_pass((self._drafted - self._chosen) / passes)
+        slope = costs.of_depth(depth) / depth if depth else 0
+        times = self._chosen - self._began, self._drafted - self._chosen
+        for kind, budget in enumerate([now.offers, now.retries]):
+            budget.add((accepted[kind] - drafted[kind] * slope) / size - times[kind] / costs.plain)
+        cost = 1 + depth * slope + passes * self._pass_cost(size)
+        now.pace.add(1 + sum(accepted) / size, cost)
+        if not (passes or now.retries.is_spent):
+            self._acceptance.add(0, 0)  # back toward its guess, until it is tried again
 
-    def _choose(self, offers: list[ScheduledSequence], lag: int) -> dict[int, int]:
-        """A length for each match."""
-        size = len(self._matches)
-        period = self._periods[size_class(size)]
-        if period.steps == period.length:  # while drafting does not pay, retries grow rarer
-            paid = 2 * period.drafting_steps > period.steps
-            period = _Period(FIRST_PERIOD if paid else min(2 * period.length, LAST_PERIOD))
-            self._periods[size_class(size)] = period
-            for rate in self._rates:
-                rate.add(0, 0, kept=0.25)
-        if not (plain := period.costs.plain):
-            return {}
-        token_cost = min(self._token_seconds / plain, MAX_TOKEN_COST)
-        # Small weights save on reading memory, and less on arithmetic.
-        draft_token_cost = min(2 * self._share, 1) * token_cost
-        guess = size * token_cost + max(self._share, size * draft_token_cost)
-        to_come = sum(min(each.sequence.room, HORIZON) for each in offers)
-        catching_up = size * lag * draft_token_cost / to_come
-
-        lengths = {}
-        for match in {*self._matches} - {0}:
-            lengths[match], min_chance = self._best(match, period.costs, guess, catching_up)
-            if self._early_stop and size == 1 and lengths[match]:
-                self._early_stop.begin(min_chance)
-                lengths[match] = max(lengths[match], SURE_LENGTH * self._early_stop.is_trusted)
-        period.steps += 1
-        period.drafting_steps += any(lengths.values())
-        return lengths
-
-    def _best(self, match: int, costs: StepCosts, guess: float, extra: float) -> tuple[int, float]:
-        """The length, and how likely a draft must be right so far for one more token to pay."""
-        best, least = (0, 0.0), 1.0
-        chance = tokens = 1.0
-        for length in range(1, 1 + (LENGTHS[-1] if costs.slope(1) else FIRST_LENGTH)):
-            chance *= self._rate(match, length - 1).value
+    def _worths(self, chances: Iterable[float]) -> Iterable[float]:
+        """Of a draft's first token, its first two and so on, but for the time to draft them."""
+        tokens = 0.0
+        for length, chance in enumerate(chances, 1):
             tokens += chance
-            if length in LENGTHS:
-                slope = costs.slope(length) or guess
-                if (cost := (1 + length * slope) / tokens + extra) * MIN_GAIN < least:
-                    best, least = (length, slope / cost / self._rate(match, length).value), cost
-        return best
+            yield tokens - self._pace * self._now.costs.of_depth(length)
+
+    def _consider(
+        self, model: DraftModel, batch: list[ScheduledSequence], most: int, offered: list[float]
+    ) -> None:
+        """Gives it the sequences whose offers are worth less, if they repay its passes."""
+        size, rate = len(batch), self._acceptance.value
+        limits = [min(most, each.sequence.room - 1, model.most(each)) for each in batch]
+        price = self._pace * self._pass_cost(size)
+        best, length, places = 0.0, 0, list[int]()
+        chances = (rate**count for count in range(1, max(limits) + 1) if rate**count > price)
+        for count, worth in enumerate(self._worths(chances), 1):
+            gaining = [place for place in range(size) if limits[place] and worth > offered[place]]
+            if (gain := sum(worth - offered[x] for x in gaining) / size - count * price) > best:
+                best, length, places = gain, count, gaining
+        if not places:
+            return
+        self._lag = model.lag([batch[place] for place in places])
+        to_come = sum(min(batch[x].sequence.room, self._output_tokens.value) for x in places)
+        steps = max(1, to_come / len(places) / sum(rate**count for count in range(length + 1)))
+        if best * steps < self._pace * self._lag * self._draft_token_cost():
+            return
+        if self._early_stop and size == 1:
+            self._early_stop.begin((price + self._pace * self._now.costs.of_depth(5) / 5) / rate)
+            length = max(length, SURE_LENGTH * self._early_stop.is_trusted)
+        for place in places:
+            batch[place].draft, batch[place].lookahead = None, min(length, limits[place])
+
+    def _draft_token_cost(self) -> float:
+        """Small weights save on reading memory, and less on arithmetic."""
+        return min(2 * self._share, 1) * self._now.costs.token_cost
+
+    def _pass_cost(self, size: int) -> float:
+        return self._now.costs.of_pass(max(self._share, size * self._draft_token_cost()))

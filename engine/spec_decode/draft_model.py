@@ -13,14 +13,14 @@ from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.block_manager import BlockManager
 from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.early_stop import EarlyStop
-from engine.spec_decode.proposal import Proposal, Proposer
+from engine.spec_decode.proposal import Proposal
 from engine.structured.bitmask import as_bitmask
 
 RING_CHUNK_TOKENS = 256  # the most of one sequence in a pass, where windows go round a ring
 
 
-class DraftModel(Proposer):
-    guesses: tuple[float, ...] = (0.75,)
+class DraftModel:
+    guess = 0.75  # of its acceptance rate, until that is measured
 
     def __init__(
         self,
@@ -35,26 +35,34 @@ class DraftModel(Proposer):
         windows or recurrent state, which no other sequence can fill for this one."""
         self._is_bounded = is_bounded
         self._runner, self._context, self._step_tokens = runner, context, step_tokens
-        self._blocks, self._early_stop = blocks, early_stop
+        self._blocks, self.early_stop = blocks, early_stop
 
-    def match(self, scheduled: ScheduledSequence) -> int:
-        return int(scheduled.end <= self._context)
+    def most(self, scheduled: ScheduledSequence) -> int:
+        """The tokens that it can draft for this sequence now."""
+        if scheduled.sequence.masks and not self.early_stop:  # masks would wait for its tokens
+            return 0
+        return max(0, self._context + 1 - scheduled.end)
 
     def lag(self, batch: list[ScheduledSequence]) -> int:
+        """About how many tokens it must prefill before it can draft for these."""
         self._share_blocks(batch)
         lacking = sum(each.end - each.table.draft_cached for each in batch)
         # A shared block is read once.
         return lacking if self._is_bounded else min(lacking, self._blocks.held_tokens)
 
     def propose(
-        self, batch: list[ScheduledSequence], running: RunningBatch, readback: Readback
-    ) -> Proposal:
-        lengths = [min(x.lookahead, self._context + 1 - x.end) * self.match(x) for x in batch]
-        proposal = Proposal(lengths, self._runner.device)
-        self._catch_up([each for each, length in zip(batch, lengths, strict=True) if length])
-        for count in range(max(lengths, default=0)):
-            bitmask = self._masks(batch, proposal, count)
-            places = [place for place, length in enumerate(proposal.lengths) if count < length]
+        self,
+        batch: list[ScheduledSequence],
+        places: list[int],
+        proposal: Proposal,
+        running: RunningBatch,
+        readback: Readback,
+    ) -> None:
+        """Fills in the proposal at these places. Nothing here waits for the device."""
+        self._catch_up([batch[place] for place in places])
+        for count in range(max(proposal.lengths[place] for place in places)):
+            bitmask = self._masks(batch, places, proposal, count)
+            places = [place for place in places if count < proposal.lengths[place]]
             if not places:
                 break
             chunks = [self._next_chunk(batch[place], count) for place in places]
@@ -64,28 +72,24 @@ class DraftModel(Proposer):
             sampled = self._runner.sample(logits, rows, bitmask, readback)
             running.write_drafted(rows, sampled.safe_ids)
             proposal.extend(places, sampled)
-            if self._early_stop and self._early_stop.ends_draft(logits, sampled.safe_ids, bitmask):
-                proposal.lengths = [count + 1]
+            if self.early_stop and self.early_stop.ends_draft(logits, sampled.safe_ids, bitmask):
+                proposal.lengths[0] = count + 1
                 break
-        return proposal
 
     def roll_back(self, scheduled: ScheduledSequence, accepted: int) -> None:
+        """Forgets the drafted tokens after these."""
         scheduled.table.draft_cached = min(scheduled.table.draft_cached, scheduled.end + accepted)
 
     def _masks(
-        self, batch: list[ScheduledSequence], proposal: Proposal, count: int
+        self, batch: list[ScheduledSequence], places: list[int], proposal: Proposal, count: int
     ) -> Tensor | None:
-        """For the token after `count` drafted ones. A draft that its grammar ends gets none.
-
-        Where reading the drafted tokens would be a wait, only the first is masked.
-        """
-        if (count and not self._early_stop) or not any(x.sequence.masks for x in batch):
+        """For the token after `count` drafted ones. A draft that its grammar ends gets none."""
+        if not any(batch[place].sequence.masks for place in places):
             return None
-        drafts = proposal.token_ids[:, :count].tolist() if count else [[]] * len(batch)
-        masks = []
-        for place, (scheduled, draft) in enumerate(zip(batch, drafts, strict=True)):
+        drafts, masks = proposal.token_ids[:, :count].tolist(), []
+        for place in places:
             if count < proposal.lengths[place]:
-                if mask := scheduled.sequence.masks_along(draft)[count:]:
+                if mask := batch[place].sequence.masks_along(drafts[place])[count:]:
                     masks += mask
                 else:
                     proposal.lengths[place] = count
@@ -150,10 +154,10 @@ class SelfDraft(DraftModel):
     and it settles only tokens that the target has computed.
     """
 
-    guesses: tuple[float, ...] = (0.95,)
+    guess = 0.9
 
-    def match(self, scheduled: ScheduledSequence) -> int:
-        return int(scheduled.sequence.generated > 0)
+    def most(self, scheduled: ScheduledSequence) -> int:
+        return super().most(scheduled) if scheduled.sequence.generated else 0
 
     def lag(self, batch: list[ScheduledSequence]) -> int:
         return 0

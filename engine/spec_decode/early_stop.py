@@ -33,8 +33,7 @@ class EarlyStop:
         self._chance *= max(0, 1 - self._misses.value * self._uncertainties[-1])
         return self._chance < self._min_chance
 
-    def end(self, accepted: int) -> int:
-        """Learns from the step's draft, and returns its length, or 0 if it was not watched."""
+    def end(self, accepted: int) -> None:
+        """Learns from the step's draft."""
         for offset, uncertainty in enumerate(self._uncertainties[: accepted + 1]):
             self._misses.add(offset == accepted, uncertainty)
-        return len(self._uncertainties)

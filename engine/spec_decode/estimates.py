@@ -1,66 +1,115 @@
-"""What the choice of a draft's length measures as it runs."""
+"""What the choice of a draft measures as it runs. Costs are in plain steps, which draft nothing."""
 
 import math
-from collections import deque
-from statistics import median
+from bisect import bisect_left
+from collections import defaultdict, deque
+from statistics import median_low
 
-MEMORY = 64  # terms of a running ratio
-SAMPLES = 3  # steps that make one timing
+LENGTHS = (1, 2, 3, 5, 7, 11, 15, 23)  # the ends of the spans that are timed as one
+LEAST_DEPTH = 0.25  # a smaller one is lost in noise
+SAMPLES = 6  # of one cost
+FORGET_STEPS = 128  # each cost loses a sample this often, so that one put too high is tried again
+MAX_TOKEN_COST = 1 / 8  # a short prompt's time overstates it
+ALLOWANCE = 1 / 128  # of the time, which one kind of draft may lose
+MOST_SAVED = 8  # steps
 
 
 class RunningRatio:
     """Of two sums whose old terms fade. Its first guess counts for `weight`."""
 
-    def __init__(self, guess: float, weight: float) -> None:
-        self._guess, self._weight = guess, weight
+    def __init__(self, guess: float, weight: float, memory: int = 64) -> None:
+        self._guess, self._weight, self._kept = guess, weight, 1 - 1 / memory
         self.part = self.whole = 0.0
 
     @property
     def value(self) -> float:
         return (self.part + self._weight * self._guess) / (self.whole + self._weight)
 
-    def add(self, part: float, whole: float, kept: float = 1 - 1 / MEMORY) -> None:
-        self.part, self.whole = self.part * kept + part, self.whole * kept + whole
+    def add(self, part: float, whole: float) -> None:
+        self.part, self.whole = self.part * self._kept + part, self.whole * self._kept + whole
 
 
-def size_class(size: float) -> int:
+class Budget:
+    """The steps that a kind of draft has saved, less those that it has cost."""
+
+    def __init__(self, steps: float) -> None:
+        self._steps = steps
+
+    @property
+    def is_spent(self) -> bool:
+        return self._steps < 0
+
+    def add(self, saved: float) -> None:
+        """Call it once a step."""
+        self._steps = min(self._steps + saved + ALLOWANCE, MOST_SAVED)
+
+
+def size_class(size: int) -> int:
     """Two to each doubling."""
     return round(2 * math.log2(size))
 
 
 class StepCosts:
-    """A step that drafts `depth` tokens a sequence takes `1 + depth * slope` plain steps.
+    """At one batch size. A step's depth is the tokens that it drafts for a sequence, on average.
 
-    Slopes are ratios, so they outlast a change in the machine's load. Noise only adds time, so a
-    plain step's is the least of a few. A ratio can err either way, so a slope is their median.
+    A machine's pace changes, so a time is only ever compared with that of the step just before.
+    The deeper of the two is measured by the shallower, so that no error feeds on itself.
     """
 
     def __init__(self) -> None:
-        self._plain: deque[float] = deque(maxlen=SAMPLES)
-        self._samples: dict[int, list[float]] = {}
+        self.plain = 0.0  # the seconds that a plain step took last, or would have
+        self.token_cost = MAX_TOKEN_COST  # a guess at one more token in a pass
+        self._size, self._steps, self._next_plain = 1, 0, 0
+        self._last: tuple[float, float] | None = None  # its depth and seconds
+        self._samples: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
+        self._passes: deque[float] = deque(maxlen=SAMPLES)
         self._slopes: dict[int, float] = {}
 
     @property
-    def plain(self) -> float | None:
-        """The seconds that a step with no draft would take now, once that is known."""
-        return min(self._plain) if len(self._plain) == SAMPLES else None
+    def needs_plain_step(self) -> bool:
+        """All else is measured against those."""
+        return self._steps >= self._next_plain
 
-    def slope(self, depth: float) -> float | None:
-        """A depth that was not timed gets a little less than the nearest, so that it is tried."""
-        if not self._slopes:
-            return None
-        own = size_class(depth)
-        nearest = min(self._slopes, key=lambda other: abs(other - own))
-        return self._slopes[nearest] * (1 if nearest == own else 0.95)
+    def of_depth(self, depth: float) -> float:
+        """What verifying it adds to a step."""
+        span = bisect_left(LENGTHS, depth)
+        if (slope := self._slopes.get(span)) is None:
+            slope = self._slopes[span] = self._slope(span)
+        return depth * slope
 
-    def record(self, depth: float, seconds: float) -> None:
-        as_plain = seconds / (1 + depth * (self.slope(depth) or 0)) if depth else seconds
-        if depth < 0.25 or size_class(depth) in self._slopes:  # a smaller depth is lost in noise
-            self._plain.append(as_plain)
-        elif (plain := self.plain) and as_plain < 0.8 * plain:
-            self._plain.clear()  # the machine has sped up, so time plain steps again
-        elif plain:
-            samples = self._samples.setdefault(size_class(depth), [])
-            samples.append((seconds / plain - 1) / depth)
-            if len(samples) == SAMPLES:
-                self._slopes[size_class(depth)] = max(median(samples), 0.01)
+    def of_pass(self, guess: float) -> float:
+        """A draft model's."""
+        return median_low([guess, *self._passes])
+
+    def record(self, size: int, depth: float, seconds: float, token_seconds: float) -> None:
+        """`seconds` leaves out the drafting. `token_seconds` is the least for a token."""
+        if self._last and size == self._size:
+            (low, before), (high, after) = sorted([self._last, (depth, seconds)])
+            span = bisect_left(LENGTHS, high)
+            if low < LEAST_DEPTH <= high or bisect_left(LENGTHS, low) < span:
+                added = (1 + self.of_depth(low)) * after / before - 1
+                self._samples[span].append(max(added / high, 0.001))
+                self._slopes.clear()
+        self._size, self._last, self._steps = size, (depth, seconds), self._steps + 1
+        self.plain = seconds / (1 + self.of_depth(depth))
+        if depth < LEAST_DEPTH:
+            self._next_plain = self._steps + min(3 * self._steps, FORGET_STEPS)
+            self.token_cost = min(token_seconds / self.plain, MAX_TOKEN_COST)
+            self._slopes.clear()
+        if self._steps % FORGET_STEPS == 0:
+            for samples in filter(None, [self._passes, *self._samples.values()]):
+                samples.popleft()
+            self._slopes.clear()
+
+    def record_pass(self, seconds: float) -> None:
+        self._passes.append(seconds / self.plain)
+
+    def interrupt(self) -> None:
+        """The next step is not like the last."""
+        self._last = None
+
+    def _slope(self, span: int) -> float:
+        """The guess is one of the samples. It is never above a neighbour's, so that it is tried."""
+        neighbours = (self._samples[each] for each in (span - 1, span + 1))
+        guess = min([self._size * self.token_cost, *(median_low(x) for x in neighbours if x)])
+        return median_low([guess, *self._samples[span]])

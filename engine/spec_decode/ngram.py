@@ -1,19 +1,15 @@
-"""Proposes what followed the last few tokens when they came up before (prompt lookup).
+"""Proposes what followed the last few tokens earlier in the same text (prompt lookup).
 
-It copies the sequence's own tokens, which have passed the gate.
+It stands in for suffix.py wherever a draft can change a text, which other texts must never do.
 """
 
 import sys
-from itertools import cycle, islice
+from itertools import accumulate, cycle, islice
+from operator import mul
 from weakref import WeakKeyDictionary
 
-import torch
-
-from engine.sampling.packing import as_longs
-from engine.sampling.readback import Readback
-from engine.sampling.running_batch import RunningBatch
-from engine.scheduling.scheduler import ScheduledSequence
-from engine.spec_decode.proposal import Proposal, Proposer
+from engine.scheduling.sequence import Sequence
+from engine.spec_decode.proposer import Offer, Proposer
 
 SIZES = (16, 8, 4, 3, 2, 1)  # the longest that recurs wins, and then its latest place
 
@@ -45,27 +41,14 @@ class NgramIndex:
         return list(islice(cycle(self._token_ids[end : end + count]), count)) if size else []
 
 
-class NgramDraft(Proposer):
-    guesses: tuple[float, ...] = (0.25, 0.45, 0.65, 0.8, 0.9)
+class NgramProposer(Proposer):
+    def __init__(self) -> None:
+        self._indexes: WeakKeyDictionary[Sequence, NgramIndex] = WeakKeyDictionary()
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._indexes: WeakKeyDictionary[object, NgramIndex] = WeakKeyDictionary()
-
-    def match(self, scheduled: ScheduledSequence) -> int:
-        return self._index(scheduled).match()[0]
-
-    def propose(
-        self, batch: list[ScheduledSequence], running: RunningBatch, readback: Readback
-    ) -> Proposal:
-        drafts = [self._index(x).continuation(x.lookahead) if x.lookahead else [] for x in batch]
-        if running.keeps_history and any(drafts):
-            rows = [(place, at) for place, draft in enumerate(drafts) for at in range(len(draft))]
-            token_ids = as_longs((drafts[place][at] for place, at in rows), self._device)
-            running.write_drafted(running.rows(rows), token_ids)
-        return Proposal.of(drafts, self._device)
-
-    def _index(self, scheduled: ScheduledSequence) -> NgramIndex:
-        if (index := self._indexes.get(scheduled.sequence)) is None:
-            index = self._indexes[scheduled.sequence] = NgramIndex(scheduled.sequence.token_ids)
-        return index
+    def offer(self, sequence: Sequence, most: int) -> Offer:
+        if (index := self._indexes.get(sequence)) is None:
+            index = self._indexes[sequence] = NgramIndex(sequence.token_ids)
+        size, token_ids = index.match()[0], index.continuation(most)
+        # Each hit lengthens the match.
+        rates = (min(0.9, 1 - 0.85**each) for each in range(size, size + len(token_ids)))
+        return Offer(token_ids, [*accumulate(rates, mul)])

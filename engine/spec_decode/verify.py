@@ -13,24 +13,23 @@ from engine.sampling.running_batch import RunningBatch
 from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.proposal import Proposal
 from engine.structured.bitmask import as_bitmask
+from engine.structured.token_masks import ANY
 
 
-def within_masks(
+def cut_to_masks(
     batch: list[ScheduledSequence], proposal: Proposal, vocab_size: int
-) -> tuple[Proposal, Tensor | None]:
-    """The drafts as far as they are legal, and a mask for each row that verifies them.
-
-    The host makes the masks, so with any, a step waits for a draft model's tokens.
-    """
+) -> Tensor | None:
+    """Cuts each draft at its first illegal token, and returns a mask for each row to verify."""
     if not any(scheduled.sequence.masks for scheduled in batch):
-        return proposal, None
-    drafts, masks = [], []
+        return None
+    masks = []
     for place, scheduled in enumerate(batch):
-        draft = proposal.read(place)
-        own = scheduled.sequence.masks_along(draft)
-        drafts.append(draft[: len(own) - 1])
-        masks += own
-    return Proposal.of(drafts, proposal.device), as_bitmask(masks, vocab_size, proposal.device)
+        if scheduled.sequence.masks:
+            masks += (own := scheduled.sequence.masks.along(draft := proposal.read(place)))
+            proposal.cut(place, draft[: len(own) - 1])
+        else:
+            masks += [ANY] * (proposal.lengths[place] + 1)
+    return as_bitmask(masks, vocab_size, proposal.device)
 
 
 def rows_to_verify(running: RunningBatch, proposal: Proposal, window: int | None) -> SamplingBatch:

@@ -25,7 +25,7 @@ class Saboteur:
             return step.run(batch)
 
         self._watch(tiny.runner_of(llm), is_target=True)
-        if hasattr(step.proposer, "_runner"):
+        if step.drafter and step.drafter.model:
             self._watch(tiny.runner_of(llm, "draft"), is_target=False)
         loop.decode_step = SimpleNamespace(run=run)
 

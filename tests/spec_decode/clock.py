@@ -13,11 +13,12 @@ class Machine:
         self.free, self.share, self.delay = free, share, delay
         self.now = 0.0
         self.fed = []  # the tokens of each of the target's passes
-        if auto := llm._engine.loop.draft_length:
-            auto.clock = lambda: self.now
-            auto._share = auto._share and 0.2  # as if a draft model were of that size
+        drafter = llm._engine.loop.drafter
+        if rule := drafter and drafter.rule:
+            rule.clock = lambda: self.now
+            rule._share = rule._share and 0.2  # as if a draft model were of that size
         tiny.after_each_pass(llm, self._target_ran)
-        if hasattr(llm._engine.loop.decode_step.proposer, "_runner"):
+        if drafter and drafter.model:
             tiny.after_each_pass(llm, lambda batch: self._spend(batch, self.share), "draft")
 
     def _target_ran(self, batch):

@@ -1,0 +1,73 @@
+"""Puts together the proposers that the options ask for."""
+
+from dataclasses import replace
+
+from engine.errors import warn
+from engine.modeling.backends.base import Model
+from engine.modeling.checkpoint import Checkpoint
+from engine.modeling.model_runner import ModelRunner
+from engine.runtime.cache_plan import CachePlan
+from engine.runtime.config import EngineConfig
+from engine.scheduling.block_manager import BlockManager
+from engine.spec_decode.draft_length import AutoDraftLength
+from engine.spec_decode.draft_model import DraftModel, SelfDraft
+from engine.spec_decode.drafter import Drafter
+from engine.spec_decode.early_stop import EarlyStop
+from engine.spec_decode.jump_forward import JumpForward
+from engine.spec_decode.ngram import NgramProposer
+from engine.spec_decode.proposer import Proposer
+from engine.spec_decode.suffix import SuffixProposer
+from engine.system.native import UnavailableError
+
+
+def make_drafter(
+    config: EngineConfig,
+    models: dict[Checkpoint, Model],
+    target: ModelRunner,
+    cache: CachePlan,
+    blocks: BlockManager,
+) -> Drafter | None:
+    if not config.lookahead:
+        return None
+    model, share = _draft_model(config, models, target, cache, blocks)
+    rule = AutoDraftLength(model, share) if config.draft_tokens is None else None
+    proposers = _proposers(config) if rule or not model else []
+    return Drafter(
+        proposers, model, rule, blocks, config.lookahead, config.most_verified, config.device
+    )
+
+
+def _proposers(config: EngineConfig) -> list[Proposer]:
+    if config.options.is_lossy:
+        return [NgramProposer()]
+    try:
+        return [JumpForward(), SuffixProposer() if config.is_exact else NgramProposer()]
+    except UnavailableError as error:
+        warn(f"each text drafts only from itself, since {error}")
+        return [JumpForward(), NgramProposer()]
+
+
+def _draft_model(
+    config: EngineConfig,
+    models: dict[Checkpoint, Model],
+    target: ModelRunner,
+    cache: CachePlan,
+    blocks: BlockManager,
+) -> tuple[DraftModel | None, float]:
+    """With its size as a part of the target's."""
+    if not (draft := config.draft):
+        return None, 0.0
+    is_self = config.options.draft == "self"
+    kv_cache = target.kv_cache if is_self else draft.backend.kv_cache(cache.draft_size)
+    network, _ = draft.backend.start(models[draft], kv_cache, draft.vocab_size)
+    runner = replace(target, model=network, kv_cache=kv_cache, vocab_size=draft.vocab_size)
+    is_free_to_read = config.device.type == "cpu" and config.sampler != "cuda"
+    model = (SelfDraft if is_self else DraftModel)(
+        runner,
+        draft.context,
+        config.step_size.tokens,
+        blocks,
+        EarlyStop() if is_free_to_read else None,
+        cache.draft.is_bounded,
+    )
+    return model, draft.backend.weight_bytes / config.target.backend.weight_bytes
