@@ -42,7 +42,6 @@ GGUF_SUITES = {
 }
 SUITES = {
     "one": speed.one,
-    "ngram": speed.ngram,
     "batch": speed.batch,
     "prefix": speed.prefix,
     "file-one": speed.file_one,
@@ -130,6 +129,7 @@ def make_plan(args: argparse.Namespace) -> Plan:
     needs_largest = any(suite in GGUF_SUITES and suite != "gguf-long" for suite in args.suite)
     largest = Model(args.largest, args.store) if needs_largest else large
     windows = read_windows(args.text, largest, args.windows, perplexity.WINDOW) if args.text else []
+    questions = read_questions(args.prompts, [large, small], new_tokens) if args.prompts else {}
     return Plan(
         large,
         small,
@@ -143,7 +143,7 @@ def make_plan(args: argparse.Namespace) -> Plan:
         batch_size=args.batch_size,
         new_tokens=args.new_tokens,
         store=args.store,
-        questions=read_questions(args.prompts, [large, small], new_tokens) if args.prompts else [],
+        questions=list(questions),
         windows=windows,
     )
 
@@ -153,7 +153,7 @@ def run(args: argparse.Namespace) -> None:
     torch.set_num_threads(plan.threads)
     print(f"- {machine.hardware()}, {plan.threads} threads\n- {machine.software()}")
     changes = "".join(f"; ours with {name}={value}" for name, value in plan.options.items())
-    print(f"- T {TEMPERATURE} and top_p {TOP_P}, but greedy in ngram{changes}")
+    print(f"- T {TEMPERATURE} and top_p {TOP_P}{changes}")
     verdicts = []
     for name in args.suite:
         print(f"\n### {name}\n", flush=True)

@@ -89,7 +89,7 @@ def main() -> int:
     given = parser.parse_args()
     own = f"pretrained={given.model},dtype=float32,device=cpu"
     backends = {
-        "tokenrace": get_model("tokenrace").create_from_arg_string(own),
+        "tokenrace": get_model("tokenrace").create_from_arg_string(f"{own},draft=none"),
         **{
             f"hf, batch {size}": get_model("hf").create_from_arg_string(f"{own},batch_size={size}")
             for size in (1, 16)

@@ -47,7 +47,7 @@ def serve(folder: str) -> None:
     """Runs each case that standard input names, and prints its microseconds a token."""
     from engine import LLM, SamplingParams
 
-    llm = LLM(folder, device="cpu", max_batch_size=SEQUENCES, prefix_cache=True)
+    llm = LLM(folder, device="cpu", max_batch_size=SEQUENCES, prefix_cache=True, draft="none")
     for seed, line in enumerate(sys.stdin):
         count, spread, settings = CASES[line.strip()]
         prompts = [

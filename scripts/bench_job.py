@@ -18,7 +18,7 @@ t.AutoTokenizer.from_pretrained(sys.argv[2]).save_pretrained(sys.argv[1])
 """
 
 
-def measure(folder: Path, rows: int) -> tuple[float, float]:
+def measure(folder: Path, rows: int, draft: str) -> tuple[float, float]:
     """The whole command's seconds and peak megabytes."""
     source, results = folder / "tickets.csv", folder / f"{rows}.jsonl"
     with source.open("w", newline="") as file:
@@ -28,7 +28,7 @@ def measure(folder: Path, rows: int) -> tuple[float, float]:
     command = [sys.executable, "-m", "engine.generate", "--model", str(folder / "model")]
     command += ["--input", str(source), "--output", str(results), "--template", "Ticket: {body}"]
     start = time.perf_counter()
-    process = subprocess.Popen([*command, "--max-tokens", "4", "--device", "cpu"])
+    process = subprocess.Popen([*command, "--max-tokens", "4", "--device", "cpu", "--draft", draft])
     _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - start
     with results.open("rb") as file:
@@ -42,10 +42,11 @@ def main() -> None:
     parser.add_argument(
         "--rows", type=int, default=20_000, help="the larger job has ten times as many"
     )
-    rows = parser.parse_args().rows
+    parser.add_argument("--draft", default="none", help="auto adds the lookup's time and memory")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         subprocess.run([sys.executable, "-c", SAVE_MODEL, f"{name}/model", TOKENIZER], check=True)
-        figures = {count: measure(Path(name), count) for count in (1, rows, 10 * rows)}
+        figures = {x: measure(Path(name), x, args.draft) for x in (1, args.rows, 10 * args.rows)}
     print("| rows | seconds | peak MB |\n|---|---|---|")
     for count, (seconds, megabytes) in figures.items():
         print(f"| {count:,} | {seconds:.1f} | {megabytes:,.0f} |")

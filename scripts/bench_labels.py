@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     quiet_transformers()
-    llm = LLM(args.model, device="cpu", prefix_cache=False)
+    llm = LLM(args.model, device="cpu", prefix_cache=False, draft="none")
     prompt = llm.tokenizer.encode(" ".join(QUESTIONS * 3))[:PROMPT_TOKENS]
     endings = [llm.tokenizer.encode(label, add_special_tokens=False) for label in LABELS]
     wide, narrow = (

@@ -28,7 +28,7 @@ def bench(monkeypatch):
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """A large and a small model, with room for the file that the ngram suite repeats."""
+    """A large and a small model, with room for the longest prompts."""
     large, small = (tiny.model(max_position_embeddings=2048) for _ in range(2))
     return [
         tiny.save(network, tmp_path_factory.mktemp("model"), tiny.byte_tokenizer())
@@ -86,10 +86,10 @@ def record(bench, *seconds, token_ids=(1, 2, 3)):
 
 
 def test_every_contender_runs_every_speed_suite_but_a_missing_llama_cpp(run, tmp_path):
-    suites = ["one", "ngram", "batch", "prefix", "file-one", "file-batch"]
+    suites = ["one", "batch", "prefix", "file-one", "file-batch"]
     tables = run("--suite", *suites, "--prompts", written(tmp_path, GOOD + b'{"prompt": "Who"}'))
     targets = tables.pop("targets")
-    assert [len(tables[suite]) for suite in suites] == [12, 2, 8, 2, 5, 5]
+    assert [len(tables[suite]) for suite in suites] == [12, 7, 2, 5, 5]
     for name, row in (line for lines in tables.values() for line in lines.items()):
         if name.startswith("llama.cpp"):
             assert "`scripts/setup bench` installs it" in row["rounds"]
@@ -98,7 +98,7 @@ def test_every_contender_runs_every_speed_suite_but_a_missing_llama_cpp(run, tmp
     assert "first token, ms" in tables["one"]["ours"]
     for what, row in targets.items():
         assert (row["result"] == "not measured") == ("llama.cpp" in what)
-    assert [row["result"] for what, row in targets.items() if "the text" in what] == ["met"] * 5
+    assert [row["result"] for what, row in targets.items() if "the text" in what] == ["met"] * 3
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_llama_cpp_keeps_its_best_setting_for_each_figure(bench, monkeypatch):
     times = {"ours": (1, 1), "llama.cpp-Q4_0, a": (2, 9), "llama.cpp-Q4_0, b": (3, 4)}
     times |= {"llama.cpp-Q4_0, c": (4, 3), "llama.cpp-Q4_0, d": (5, 5)}
     answer, figures = bench.job.Answer([[1, 2, 3]]), ["prompt_speed", "decoding_speed"]
-    monkeypatch.setattr(bench.race, "_lap", lambda x, _: bench.race.Lap(answer, sum(x), x[0], 8))
+    monkeypatch.setattr(bench.race, "lap", lambda x, _: bench.race.Lap(answer, sum(x), x[0], 8))
     records = {label: bench.race.Record() for label in times}
     bench.race.take_turns(times, records, {"ours": 4, "llama.cpp-Q4_0": 4}, [None] * 5, figures)
     assert [len(each.laps) for each in records.values()] == [4, 4, 2, 4, 1]
@@ -156,8 +156,21 @@ def test_the_steps_after_a_cached_prompt_are_timed_without_it(bench, monkeypatch
     seconds = iter([30, 0.5, 2.5])  # the prompt; one token from the cache; all from the cache
     answer = bench.job.Answer([[1] * 11])
     monkeypatch.setattr(bench.race, "timed", lambda *_: (answer, next(seconds)))
-    lap = bench.race._lap(None, bench.job.Job([[0] * 600], 11, seed=0, cached=True))
+    lap = bench.race.lap(None, bench.job.Job([[0] * 600], 11, seed=0, cached=True))
     assert (lap.prompt_speed, lap.decoding_speed) == (20, 5)
+
+
+def test_a_draft_is_never_timed_on_a_prompt_that_its_engine_has_met(
+    bench, run, monkeypatch, tmp_path
+):
+    ours, met = importlib.import_module("bench.engine.with_engine").Ours, []
+    call = ours.__call__
+    monkeypatch.setattr(ours, "__call__", lambda self, job: met.append(job) or call(self, job))
+    prompts = written(tmp_path, GOOD + b'{"prompt": "Who"}\n{"prompt": "How"}')
+    run("--suite", "file-one", "--only", "ours-self", "--prompts", prompts, "--rounds", 5)
+    _, first, _, second, _ = met  # the check, and each round's text before its first token alone
+    assert (first.new_tokens, second.new_tokens) == (3, 3)
+    assert len({str(job.prompts) for job in (met[0], first, second)}) == 3
 
 
 def test_the_gguf_suites_judge_every_target(bench, run, monkeypatch, tmp_path):

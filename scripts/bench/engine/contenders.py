@@ -22,10 +22,10 @@ OURS: dict[str, dict[str, Any]] = {
     "ours-draft": {"draft_tokens": "auto"},
     "ours-useless": {"draft_tokens": "auto"},
     "ours-self": {"draft": "self", "draft_tokens": "auto"},
-    "ours-ngram": {"draft": "ngram", "draft_tokens": "auto"},
     "ours-prefix": {"prefix_cache": True},
 }
-SAME_TEXT = ["ours-draft", "ours-useless", "ours-self", "ours-ngram", "ours-prefix"]  # as "ours"
+DRAFTING = ["ours-draft", "ours-useless", "ours-self"]
+SAME_TEXT = [*DRAFTING, "ours-prefix"]  # as "ours"
 TRANSFORMERS = [
     f"transformers-{dtype}{draft}" for draft in ("", "-draft") for dtype in ("float32", "bfloat16")
 ]

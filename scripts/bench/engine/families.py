@@ -42,7 +42,7 @@ def _workloads(model: Model, plan: Plan) -> dict[str, Callable[[int], Job]]:
 
 
 def _beside_our_llama(models: Mapping[str, Model], plan: Plan) -> list[Verdict]:
-    options = {"device": "cpu", "prefix_cache": False} | plan.options
+    options = {"device": "cpu", "prefix_cache": False, "draft": "none"} | plan.options
     timers = {
         name: _step_timer(LLM(model.folder, **options), 0) for name, model in models.items()
     } | {

@@ -10,19 +10,20 @@ from bench.engine.models import Model
 from engine.errors import InputError
 
 
-def read_questions(path: Path, models: Sequence[Model], new_tokens: int) -> list[str]:
-    """Each line's "prompt", in a fixed shuffled order, since files are often sorted by kind."""
+def read_questions(path: Path, models: Sequence[Model], new_tokens: int) -> dict[str, str]:
+    """Each line's "prompt", to its "category". They are shuffled, since files are often sorted."""
     questions = []
     for number, line in enumerate(_read(path).split("\n"), 1):
         if line.strip():
             try:
-                questions.append(question := _question(line))
+                question, category = _question(line)
+                questions.append((question, category))
                 for model in models:
                     model.check_room(len(model.ask(question)), new_tokens)
             except InputError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
     random.Random(0).shuffle(questions)
-    return questions
+    return dict(questions)
 
 
 def read_windows(path: Path, model: Model, count: int, length: int) -> list[list[int]]:
@@ -49,7 +50,7 @@ def _read(path: Path) -> str:
     return text
 
 
-def _question(line: str) -> str:
+def _question(line: str) -> tuple[str, str]:
     try:
         row = json.loads(line.removeprefix("\ufeff"))  # joined files keep their BOMs
     except (ValueError, RecursionError) as error:
@@ -61,4 +62,4 @@ def _question(line: str) -> str:
         question.encode()
     except UnicodeEncodeError:
         raise InputError("the prompt is not valid Unicode") from None
-    return question
+    return question, str(row.get("category", ""))

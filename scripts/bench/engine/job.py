@@ -15,6 +15,7 @@ class Job:
     seed: int
     greedy: bool = False
     cached: bool = False  # a prompt that the last call had too need not be computed again
+    json_schema: str | None = None  # for our engine alone; a text then ends with its JSON
 
     @property
     def seeds(self) -> range:

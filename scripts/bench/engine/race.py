@@ -58,7 +58,7 @@ class Record:
     dropped: bool = False  # a setting that others of its contender have beaten
 
     def median(self, figure: str) -> float:
-        return float(statistics.median(getattr(lap, figure) for lap in self.laps))
+        return float(statistics.median(getattr(each, figure) for each in self.laps))
 
     @contextmanager
     def failing(self, how: str) -> Iterator[None]:
@@ -105,8 +105,8 @@ def take_turns(
             record = records[label]
             if index < rounds[contender(label)] and not (record.failure or record.dropped):
                 with record.failing("failed"):
-                    record.laps.append(lap := _lap(loaded[label], job))
-                    print(f"round {index + 1}, {label}: {lap.seconds:.1f} s", file=sys.stderr)
+                    record.laps.append(done := lap(loaded[label], job))
+                    print(f"round {index + 1}, {label}: {done.seconds:.1f} s", file=sys.stderr)
         for name in rounds:
             rankings = [ranking(records, [name], figure) for figure in figures]
             kept = {label for each in rankings for label in each[: 1 if index else 2]}
@@ -162,18 +162,18 @@ def _check(generate: Generate, trial: Job, gap: Callable[..., float], most: floa
             raise RuntimeError(f"a greedy token's logit is {found:.2f} below Transformers' best")
 
 
-def _lap(generate: Generate, job: Job) -> Lap:
+def lap(generate: Generate, job: Job) -> Lap:
     """One prompt's first token is timed in a call of its own."""
     if len(job.prompts) > 1:
         return Lap(*timed(generate, job), None)
     start = replace(job, new_tokens=1)
-    answer, first = timed(generate, start)
-    if job.new_tokens == 1:
-        return Lap(answer, first, first, len(job.prompts[0]))
-    # From the cache, a long prompt is not computed twice, and its noise stays out of the steps.
-    again = timed(generate, start)[1] if job.cached else first
-    answer, seconds = timed(generate, job)
-    return Lap(answer, first + seconds - again, first, len(job.prompts[0]))
+    if job.cached:  # a long prompt is not computed twice, and its noise stays out of the steps
+        first, again = (timed(generate, start)[1] for _ in range(2))
+        answer, seconds = timed(generate, job)
+        return Lap(answer, first + seconds - again, first, len(job.prompts[0]))
+    answer, seconds = timed(generate, job)  # before the other call shows a lookup the prompt
+    first = timed(generate, start)[1] if job.new_tokens > 1 else seconds
+    return Lap(answer, seconds, first, len(job.prompts[0]))
 
 
 def timed(generate: Generate, job: Job) -> tuple[Answer, float]:
@@ -181,6 +181,7 @@ def timed(generate: Generate, job: Job) -> tuple[Answer, float]:
     start = time.perf_counter()
     answer = generate(job)
     seconds = time.perf_counter() - start
-    if list(map(len, answer.token_ids)) != [job.new_tokens] * len(job.prompts):
+    lengths = list(map(len, answer.token_ids))
+    if not job.json_schema and lengths != [job.new_tokens] * len(job.prompts):
         raise RuntimeError(f"it did not give each prompt {job.new_tokens} tokens")
     return answer, seconds

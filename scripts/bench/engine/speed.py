@@ -1,16 +1,17 @@
 """The suites that time generation. Each prints its table, and returns its verdicts."""
 
-import difflib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import takewhile
 
 from bench.engine import workloads
-from bench.engine.contenders import LLAMA, TRANSFORMERS
+from bench.engine.contenders import DRAFTING, LLAMA, TRANSFORMERS
 from bench.engine.job import Job
 from bench.engine.models import Model
 from bench.engine.plan import Plan
 from bench.engine.race import Record, race
 from bench.engine.report import Target, Verdict, print_race, same_text
+from engine.errors import InputError
 
 FLOAT32, BFLOAT16 = TRANSFORMERS[:2]
 F32, BF16, Q8_0 = LLAMA
@@ -32,28 +33,8 @@ def one(plan: Plan) -> list[Verdict]:
     return judge("one prompt", targets, records, "decoding_speed")
 
 
-def ngram(plan: Plan) -> list[Verdict]:
-    job = workloads.copying(plan.large, plan.new_tokens)
-    records = run(plan, plan.large, {"ours": 2, "ours-ngram": 2}, lambda _: job)
-    if laps := [lap for record in records.values() for lap in record.laps]:
-        text = plan.large.tokenizer.decode(laps[0].answer.token_ids[0])
-        print(f"\nThe reply {describe_copy(workloads.renamed_start() + text)}.")
-    return judge("a file repeated", [Target("ours-ngram", 2, ["ours"])], records)
-
-
-def describe_copy(text: str) -> str:
-    wanted = [line for line in workloads.renamed_program().splitlines() if line]
-    matcher = difflib.SequenceMatcher(a=wanted, b=text.splitlines(), autojunk=False)
-    right = sum(block.size for block in matcher.get_matching_blocks())
-    new, old = workloads.NEW_NAME, workloads.OLD_NAME
-    return (
-        f"has {right} of the renamed file's {len(wanted)} lines of code exactly, "
-        f"with `{new}` {text.count(new)} times and `{old}` {text.count(old)} times"
-    )
-
-
 def batch(plan: Plan) -> list[Verdict]:
-    rounds = dict.fromkeys(["ours-self", "ours", F32, "ours-int8", BF16, Q8_0], 3)
+    rounds = dict.fromkeys(["ours", F32, "ours-int8", BF16, Q8_0], 3)
     rounds |= dict.fromkeys([FLOAT32, BFLOAT16], 1)
     rows = plan.batch_size or BATCH_SIZE
     job = partial(workloads.batch, plan.small, rows=rows, new_tokens=_new(plan))
@@ -61,7 +42,6 @@ def batch(plan: Plan) -> list[Verdict]:
         Target("ours", 1.5, [F32]),
         _beside_transformers(plan),
         Target("ours-int8", 1.2, LLAMA),
-        Target("ours-self", 0.95, ["ours"]),
     ]
     return judge(f"{rows} prompts", targets, run(plan, plan.small, rounds, job))
 
@@ -108,6 +88,8 @@ def run(
         print("--only names none of this suite's contenders.")
         return {}
     jobs = [job(index) for index in range(max(rounds.values()) + 1)]
+    if rounds.keys() & DRAFTING or "draft" in plan.options:
+        jobs = _unrepeated(jobs)
     rows = len(jobs[0].prompts)
     lengths = [len(prompt) for each in jobs[:-1] for prompt in each.prompts]
     model.check_room(max(lengths), jobs[0].new_tokens)
@@ -117,6 +99,14 @@ def run(
     caption = f"{model.name}: {prompts} of {span} tokens, and {jobs[0].new_tokens} new ones."
     print_race(caption, dict(sorted(records.items())), figures)
     return records
+
+
+def _unrepeated(jobs: Sequence[Job]) -> list[Job]:
+    """Until the prompts start over, since a lookup remembers all that its engine has met."""
+    kept = [*takewhile(lambda job: next(x for x in jobs if x.prompts == job.prompts) is job, jobs)]
+    if len(kept) < 2:
+        raise InputError("a draft needs two different prompts: one is for its check")
+    return kept
 
 
 def judge(

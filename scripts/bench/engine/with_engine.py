@@ -11,8 +11,9 @@ from engine.errors import InputError
 
 
 def load(model: str, threads: int, **options: Any) -> "Ours":
+    """No draft unless one is named: the default's lookup would gain from a repeated prompt."""
     torch.set_num_threads(threads)
-    return Ours(LLM(model, **{"device": "cpu"} | options))
+    return Ours(LLM(model, **{"device": "cpu", "draft": "none"} | options))
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Ours:
         params = SamplingParams(temperature=0, max_tokens=job.new_tokens, ignore_eos=True)
         if not job.greedy:
             params = replace(params, temperature=TEMPERATURE, top_p=TOP_P)
+        if job.json_schema:
+            params = replace(params, json_schema=job.json_schema, ignore_eos=False)
         results = self._generate(job.prompts, [replace(params, seed=seed) for seed in job.seeds])
         outputs = [result.outputs[0] for result in results]
         return Answer(

@@ -1,4 +1,4 @@
-"""The jobs of each suite. Each round has its own seed and, but for `copying`, its own prompts."""
+"""The jobs of each suite. Each round has its own seed and its own prompts."""
 
 import random
 from collections.abc import Sequence
@@ -19,7 +19,6 @@ QUESTIONS = [
     "Plan three days in Lisbon for a family with two small children.",
 ]
 PROGRAM = Path(__file__).with_name("program.txt")
-OLD_NAME, NEW_NAME = "stock", "shelf"
 BATCH_PROMPT_TOKENS = 64
 SHARED_TOKENS, OWN_TOKENS = 500, 16
 
@@ -47,26 +46,6 @@ def sharing(model: Model, index: int, rows: int, new_tokens: int) -> Job:
     (shared,) = reading(model, index, SHARED_TOKENS, new_tokens).prompts
     endings = _excerpts(model, index, rows, OWN_TOKENS)
     return Job([shared + ending for ending in endings], new_tokens, seed=index)
-
-
-def renamed_program() -> str:
-    return PROGRAM.read_text().replace(OLD_NAME, NEW_NAME)
-
-
-def renamed_start() -> str:
-    """The reply is begun up to the first new name. Left alone, a small model renames nothing."""
-    return renamed_program().partition(NEW_NAME)[0] + NEW_NAME
-
-
-def copying(model: Model, new_tokens: int | None) -> Job:
-    """By default, as many tokens as the rest of the renamed file has."""
-    question = (
-        f"```python\n{PROGRAM.read_text()}```\n\n"
-        f"Repeat this whole file, with the variable `{OLD_NAME}` renamed to `{NEW_NAME}`."
-    )
-    prompt = model.ask(question, reply_start=f"```python\n{renamed_start()}")
-    rest = model.encode(renamed_program().removeprefix(renamed_start()))
-    return Job([prompt], new_tokens or len(rest), seed=0, greedy=True)
 
 
 def _excerpts(model: Model, seed: int, count: int, length: int) -> list[list[int]]:

@@ -16,7 +16,8 @@ Generate = Callable[[Prompts, int], Prompts]
 
 def ours(llm: LLM) -> Generate:
     def generate(prompts: Prompts, tokens: int) -> Prompts:
-        params = SamplingParams(seed=0, max_tokens=tokens, ignore_eos=True)
+        # With one seed, random weights would write much the same for all, which a lookup drafts.
+        params = [SamplingParams(seed=sum(x), max_tokens=tokens, ignore_eos=True) for x in prompts]
         return [result.outputs[0].token_ids for result in llm.generate(prompts, params)]
 
     return generate

@@ -39,12 +39,15 @@ class Race:
             self._time(EAGER, contenders.without_graphs(llm), 1)
             for count in self.sequences:
                 self._prefills[count] = self._lap(contenders.ours(llm), count, 1)[0]
-        with self._load(draft=str(self.home / draft)) as llm:
+            firsts = [self._prompts(count)[0] for count in self.sequences]
+            regrouped = contenders.ours(llm)(firsts, self.tokens)
+        with self._load(str(self.home / draft)) as llm:
             self._time(DRAFTED, contenders.ours(llm), self.rounds)
             accepted = llm.stats.accepted_tokens / max(1, llm.stats.drafted_tokens)
-        most = max(self._texts[OURS], key=len)  # a smaller batch has a larger one's first prompts
+        if regrouped != [texts[0] for texts in self._texts[OURS]]:
+            sys.exit(f"{self.model}, in another batch: a seed's text changed")
         for name, batches in self._texts.items():
-            if any(texts != most[: len(texts)] for texts in batches):
+            if batches != self._texts[OURS]:
                 sys.exit(f"{self.model}, {name}: a seed's text changed")
 
         self._time(PEER, contenders.with_transformers(self.home / self.model), 1, self.tokens)
@@ -90,13 +93,14 @@ class Race:
                     str(count), *(1e3 * x / (self.tokens - 1) for x in seconds), f"{share:.0%}"
                 )
 
-    def _load(self, **options: str) -> LLM:
+    def _load(self, draft: str = "none") -> LLM:
         """Named backends run or fail. The prefix cache would spare a repeated prompt's time."""
         folder = self.home / self.model
-        return LLM(folder, model_backend="cuda", sampler="cuda", prefix_cache=False, **options)
+        return LLM(folder, model_backend="cuda", sampler="cuda", prefix_cache=False, draft=draft)
 
     def _prompts(self, count: int, turn: int = 0) -> Prompts:
-        rng, size = random.Random(turn), checkpoints.SHAPES[self.model]["vocab_size"]
+        """No two batches share one, since a draft's lookup remembers all that it has met."""
+        rng, size = random.Random(f"{count} {turn}"), checkpoints.SHAPES[self.model]["vocab_size"]
         return [rng.choices(range(size), k=self.tokens) for _ in range(count)]
 
     def _lap(
