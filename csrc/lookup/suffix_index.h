@@ -4,7 +4,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <utility>
 
 namespace tokenrace {
 
@@ -14,11 +16,10 @@ using Position = uint32_t;  // counts the tokens added, and wraps; 0 is none
 constexpr int kMaxDraft = 64;
 constexpr float kMinChance = 0.08f;
 
-// The tokens of context in each chain. The first chain is apart for each text, so that others
-// cannot crowd out a text's own prompt.
+// The tokens of context in each chain. Each text has a first chain of its own, so that other texts
+// cannot crowd out its prompt.
 constexpr int kChains = 5;
-constexpr int kContexts[kChains] = {1, 16, 4, 2, 1};
-constexpr int kMaxMatch = 16;
+constexpr int kContexts[kChains] = {1, 8, 4, 2, 1};
 
 constexpr uint64_t mix(uint64_t x) {
   x = (x + 1) * 0x9e3779b97f4a7c15;
@@ -29,16 +30,16 @@ constexpr uint64_t mix(uint64_t x) {
 // Rolling hashes of the last tokens. Each token shifts the older ones toward the top, and out.
 struct Context {
   uint64_t hashes[kChains];
+  uint64_t history;  // 4 bits for each of 16 tokens, so that one XOR compares two contexts
   Token last;
 
   void push(Token token) {
     for (int c = 0; c < kChains; ++c) {
       hashes[c] = (kContexts[c] > 1 ? hashes[c] << 64 / kContexts[c] : 0) + mix(token);
     }
+    history = history << 4 | mix(token) >> 60;
     last = token;
   }
-  // Two histories agree in 4 low bits for each last token that they share, and rarely in more.
-  uint64_t history() const { return hashes[1]; }
 };
 
 // One sequence. It starts as zeros.
@@ -46,35 +47,84 @@ struct Text {
   Context context;
   uint32_t id;
   Position tail;
-  int32_t drafted;  // the last draft, until the next tokens show how good it was
+  int32_t drafted;  // the last draft stays until the next tokens show how good it was
   Token draft[kMaxDraft];
   uint8_t kinds[kMaxDraft];
 };
 
-// It lies at the start of `bytes(capacity)` zeros, and its ring and hash table follow it.
-class SuffixIndex {
+struct Witness {
+  Position at;
+  int copied;        // how far it is into the draft, once it has reached its own text's tail
+  uint64_t differs;  // its history XOR the draft's
+  bool own;
+  Token next;
+
+  int match() const { return differs ? __builtin_ctzll(differs) / 4 : 16; }
+  // Tokens that agree beyond the match count too, so that a copy goes on past a changed word.
+  float weight() const {
+    const uint64_t pairs = differs | differs >> 1;
+    const uint64_t unlike = (pairs | pairs >> 2) & 0x1111111111111111;
+    return match() * (16 - __builtin_popcountll(unlike)) * (own ? 2 : 1);
+  }
+};
+
+// The witnesses that name one token.
+struct Vote {
+  Token token;
+  float weight, share;
+  int match, voters;
+  bool own;
+
+  static constexpr int kKinds = 6 * 4 * 2 * 2;
+  int kind() const {
+    const int length = (match > 1) + (match > 2) + (match > 4) + (match > 8) + (match > 15);
+    const int majority = (share > 0.4f) + (share > 0.6f) + (share > 0.9f);
+    return ((length * 4 + majority) * 2 + (voters > 1)) * 2 + own;
+  }
+  // The chance before anything is known of the work: a logistic fit to chat, JSON and code.
+  float prior() const { return 1 / (1 + std::exp(5 - 4 * share - 0.6f * std::log(weight))); }
+};
+
+// Fading counts of how often one kind of vote was right.
+struct HitRate {
+  float hits, trials;
+
+  void record(bool hit) {
+    hits = hits * 0.98f + hit;
+    trials = trials * 0.98f + 1;
+  }
+  float chance(float prior) const { return (hits + 4 * prior) / (trials + 4); }
+};
+
+// It lies at the start of `bytes(capacity)` zeros, and its ring and hash tables follow it.
+class alignas(8) SuffixIndex {
  public:
   static uint64_t bytes(uint64_t capacity) {
-    return sizeof(SuffixIndex) + capacity * (sizeof(Node) + 2 * sizeof(Position));
+    return sizeof(SuffixIndex) + capacity * sizeof(Node) +
+           kChains * buckets(capacity) * sizeof(Position);
   }
 
-  // The capacity is a power of two. Positions wrap as soon as the ring does, where tests see it.
+  // The capacity is a power of two. Positions first wrap when the ring does, so that tests see it.
   explicit SuffixIndex(uint32_t capacity) : capacity_(capacity), newest_(-capacity) {}
 
-  void extend(Text& text, const Token* tokens, int64_t count) {
-    if (!count) return;
-    for (int i = 0; i < std::min<int64_t>(text.drafted, count); ++i) {
+  void extend(Text& text, const Token* tokens, int count) {
+    for (int i = 0; i < std::min(text.drafted, count); ++i) {
       const bool hit = tokens[i] == text.draft[i];
       rates_[text.kinds[i]].record(hit);
       if (!hit) break;
     }
     text.drafted = 0;
-    int64_t start = 0;
-    if (!text.id) {
-      text.id = ++texts_;
-      start = shared_prefix(tokens, count);
+    const int start = text.tail ? 0 : shared_prefix(tokens, count);
+    if (!text.tail) text.id = ++texts_;
+    // The hash tables are too large for the processor's cache, so a prompt prefetches.
+    Context ahead = text.context;
+    for (int i = start, fetched = start; i < count; ++i) {
+      for (; fetched < std::min(count, i + 8); ++fetched) {
+        ahead.push(tokens[fetched]);
+        for (int c = 0; c < kChains; ++c) __builtin_prefetch(&head(text, ahead, c));
+      }
+      append(text, tokens[i]);
     }
-    for (int64_t i = start; i < count; ++i) append(text, tokens[i]);
   }
 
   // Returns how many tokens it wrote. A chance is that of a token and all before it.
@@ -82,48 +132,38 @@ class SuffixIndex {
     Witnesses witnesses;
     Context context = text.context;
     float chance = 1;
-    bool settled = false;
+    bool settled = false;  // on a long match, to which a new search would add little
     int count = 0;
-    for (text.drafted = 0; text.id && count < std::min(most, kMaxDraft); ++count) {
+    for (text.drafted = 0; text.tail && count < std::min(most, kMaxDraft); ++count) {
       if (!settled) gather(text, context, witnesses);
       if (!witnesses.count) break;
-      const Vote vote = tally(witnesses);
+      const Vote vote = winner(witnesses);
       // A token that is too unlikely is still scored, or its kind could never recover.
       text.draft[count] = vote.token;
       text.kinds[count] = vote.kind();
       ++text.drafted;
-      chance *= rates_[vote.kind()].estimate(vote.prior());
+      chance *= rates_[vote.kind()].chance(vote.prior());
       if (chance < kMinChance) break;
       tokens[count] = vote.token;
       chances[count] = chance;
       context.push(vote.token);
       advance(text, vote.token, witnesses);
-      settled = witnesses.count && vote.match >= 8 && vote.share > 0.9f;
+      settled = witnesses.count && vote.match >= 8;
     }
     return count;
   }
 
  private:
   static constexpr int kDepth = 8;  // places visited in each chain
-  static constexpr int kMaxWitnesses = 32;
-  static constexpr int kBlock = 128, kBlocks = 8192;
+  static constexpr int kMaxWitnesses = 16;
+  static constexpr int kBlockTokens = 128, kPrefixes = 4096;
 
   struct Node {
     uint64_t history;
     Token token;
     uint32_t text;
-    Position after;  // the next token of its text
+    Position after;  // the next token of its text, which is newer and so outlives it
     Position older[kChains];
-  };
-
-  struct Witness {
-    Position at;
-    int copied;  // tokens of the draft that it has passed, if it reached the end of its own text
-    int match;
-    bool own;
-    Token next;
-
-    float weight() const { return match * match * (own ? 4 : 1); }
   };
 
   struct Witnesses {
@@ -134,78 +174,59 @@ class SuffixIndex {
     Witness* end() { return all + count; }
   };
 
-  struct Vote {
-    Token token;
-    float share;
-    int match, voters;
-    bool own;
-
-    int kind() const {
-      const int length = (match > 1) + (match > 2) + (match > 4) + (match > 8) + (match > 15);
-      return ((length * 4 + (share > 0.4f) + (share > 0.6f) + (share > 0.9f)) * 2 + own) * 2 +
-             (voters > 1);
-    }
-    float prior() const { return share * match / (match + (voters > 1 ? 1.5f : 3)); }
-  };
-
-  // Fading counts of how often one kind of vote was right.
-  struct Rate {
-    float hits, trials;
-
-    void record(bool hit) {
-      hits = hits * 0.99f + hit;
-      trials = trials * 0.99f + 1;
-    }
-    float estimate(float prior) const { return (hits + 4 * prior) / (trials + 4); }
-  };
-
-  struct Block {
-    uint32_t hash;  // of a text up to the end of the block
-    Position at;
+  // A text's first blocks, all of whose tokens were added after `since`.
+  struct Prefix {
+    uint32_t hash;
+    Position since;
   };
 
   // A link that is 2^32 tokens old passes too. It leads to a real token, so only a draft suffers.
   bool holds(Position at) const { return at && newest_ - at < capacity_; }
+  static uint64_t buckets(uint64_t capacity) { return 2 * capacity / kChains + 1; }
   Node* ring() { return reinterpret_cast<Node*>(this + 1); }
   Node& node(Position at) { return ring()[at & (capacity_ - 1)]; }
   Position& head(const Text& text, const Context& context, int chain) {
-    const uint64_t key = mix(context.hashes[chain] + (chain ? chain : uint64_t{text.id} << 32));
-    return reinterpret_cast<Position*>(ring() + capacity_)[key & (2 * capacity_ - 1)];
+    // Each chain has its own table, since a search follows only that chain's links.
+    Position* table = reinterpret_cast<Position*>(ring() + capacity_) + chain * buckets(capacity_);
+    const uint32_t key = mix(context.hashes[chain] + (chain ? 0 : text.id));
+    return table[key * buckets(capacity_) >> 32];
   }
 
   // How many first tokens to leave out, since another text brought them lately. Copies of a long
   // prompt would flush the ring. The last shared block stays, as the context of what follows.
-  int64_t shared_prefix(const Token* tokens, int64_t count) {
-    int64_t shared = 0;
+  int shared_prefix(const Token* tokens, int count) {
+    int shared = 0;
     uint64_t hash = 0;
-    for (int64_t start = 0; start + kBlock <= count; start += kBlock) {
-      for (int i = 0; i < kBlock; ++i) hash = hash * 0x9e3779b97f4a7c15 + mix(tokens[start + i]);
-      Block& block = blocks_[mix(hash) % kBlocks];
-      if (block.hash == hash >> 32 && newest_ - block.at < capacity_ / 2 &&
-          shared + kBlock >= start) {
+    Position since = newest_;
+    for (int start = 0; start <= count - kBlockTokens; start += kBlockTokens) {
+      for (int i = 0; i < kBlockTokens; ++i) hash = mix(hash + tokens[start + i]);
+      Prefix& prefix = prefixes_[hash % kPrefixes];
+      if (prefix.hash == hash >> 32 && newest_ - prefix.since < capacity_ / 2) {
         shared = start;
-      } else {
-        block = {uint32_t(hash >> 32), newest_};
+        since = prefix.since;
       }
+      prefix = {static_cast<uint32_t>(hash >> 32), since};
     }
     return shared;
   }
 
+  // A token joins the chains once another follows it, or the tails of a batch would fill them.
   void append(Text& text, Token token) {
     if (!++newest_) ++newest_;
-    if (holds(text.tail)) node(text.tail).after = newest_;
+    if (holds(text.tail)) {
+      Node& tail = node(text.tail);
+      tail.after = newest_;
+      for (int c = 0; c < kChains; ++c) {
+        tail.older[c] = std::exchange(head(text, text.context, c), text.tail);
+      }
+    }
     text.tail = newest_;
     text.context.push(token);
-    Node& added = node(newest_) = {text.context.history(), token, text.id, 0, {}};
-    for (int c = 0; c < kChains; ++c) {
-      Position& latest = head(text, text.context, c);
-      added.older[c] = latest;
-      latest = newest_;
-    }
+    node(newest_) = {text.context.history, token, text.id, 0, {}};
   }
 
   // Finds the token that followed a witness, if one did. The draft follows its own text's tail.
-  bool look_ahead(const Text& text, Witness& witness) {
+  bool find_next(const Text& text, Witness& witness) {
     if (witness.at == text.tail) {
       if (witness.copied >= text.drafted) return false;
       witness.next = text.draft[witness.copied];
@@ -225,31 +246,29 @@ class SuffixIndex {
         const auto is_here = [&](const Witness& other) { return other.at == at; };
         if (found.token == context.last &&
             std::none_of(witnesses.begin(), witnesses.end(), is_here)) {
-          const uint64_t differs = found.history ^ context.history();
-          const int match = differs ? std::max(1, __builtin_ctzll(differs) / 4) : kMaxMatch;
-          Witness witness{at, 0, match, found.text == text.id, 0};
-          if (look_ahead(text, witness)) witnesses.all[witnesses.count++] = witness;
+          Witness witness{at, 0, found.history ^ context.history, found.text == text.id, 0};
+          if (find_next(text, witness)) witnesses.all[witnesses.count++] = witness;
         }
         at = found.older[c];
       }
     }
   }
 
-  static Vote tally(Witnesses& witnesses) {
+  static Vote winner(Witnesses& witnesses) {
     Vote votes[kMaxWitnesses];
     Vote* end = votes;
     float total = 0;
     for (const Witness& witness : witnesses) {
       Vote* vote = std::find_if(votes, end, [&](const Vote& v) { return v.token == witness.next; });
-      if (vote == end) *end++ = {witness.next, 0, 0, 0, false};
-      vote->share += witness.weight();
-      vote->match = std::max(vote->match, witness.match);
+      if (vote == end) *end++ = {witness.next, 0, 0, 0, 0, false};
+      vote->weight += witness.weight();
+      vote->match = std::max(vote->match, witness.match());
       vote->voters += 1;
       vote->own |= witness.own;
       total += witness.weight();
     }
-    Vote best = *std::max_element(votes, end, [](auto& a, auto& b) { return a.share < b.share; });
-    best.share /= total;
+    Vote best = *std::max_element(votes, end, [](auto& a, auto& b) { return a.weight < b.weight; });
+    best.share = best.weight / total;
     return best;
   }
 
@@ -263,17 +282,17 @@ class SuffixIndex {
       } else {
         witness.at = node(witness.at).after;
       }
-      witness.match = std::min(witness.match + 1, kMaxMatch);
-      if (look_ahead(text, witness)) witnesses.all[kept++] = witness;
+      witness.differs <<= 4;
+      if (find_next(text, witness)) witnesses.all[kept++] = witness;
     }
     witnesses.count = kept;
   }
 
-  alignas(Node) const uint32_t capacity_;
+  const uint32_t capacity_;
   Position newest_;
   uint32_t texts_ = 0;
-  Rate rates_[256] = {};
-  Block blocks_[kBlocks] = {};
+  HitRate rates_[Vote::kKinds] = {};
+  Prefix prefixes_[kPrefixes] = {};
 };
 
 }  // namespace tokenrace
