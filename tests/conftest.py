@@ -79,7 +79,7 @@ def draft(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plain(target):
-    return tiny.load(target)
+    return tiny.load(target, draft="none")
 
 
 @pytest.fixture(scope="session")

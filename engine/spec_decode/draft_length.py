@@ -62,7 +62,7 @@ class AutoDraftLength:
         offers_for: Callable[[ScheduledSequence, int], list[Offer]],
     ) -> None:
         self._pace, worths = max(1.0, self._now.pace.value), [0.0] * len(batch)
-        if not self._now.offers.is_spent:
+        if self._now.offers.steps >= 0:
             for place, each in enumerate(batch):
                 # A step yields one token more than it drafts.
                 for offer in offers_for(each, min(most, each.sequence.room - 1)):
@@ -108,7 +108,7 @@ class AutoDraftLength:
             budget.add((accepted[kind] - drafted[kind] * slope) / size - times[kind] / costs.plain)
         cost = 1 + depth * slope + passes * self._pass_cost(size)
         now.pace.add(1 + sum(accepted) / size, cost)
-        if not (passes or now.retries.is_spent):
+        if not passes and now.retries.steps >= 0:
             self._acceptance.add(0, 0)  # back toward its guess, until it is tried again
 
     def _worths(self, chances: Iterable[float]) -> Iterable[float]:
@@ -136,7 +136,10 @@ class AutoDraftLength:
         self._lag = model.lag([batch[place] for place in places])
         to_come = sum(min(batch[x].sequence.room, self._output_tokens.value) for x in places)
         steps = max(1, to_come / len(places) / sum(rate**count for count in range(length + 1)))
-        if best * steps < self._pace * self._lag * self._draft_token_cost():
+        prefill = self._lag * self._draft_token_cost()
+        is_retry = self._acceptance.part < price * self._acceptance.whole
+        is_unaffordable = self._lag > LONG_LAG * size and prefill > self._now.retries.steps
+        if best * steps < self._pace * prefill or (is_retry and is_unaffordable):
             return
         if self._early_stop and size == 1:
             self._early_stop.begin((price + self._pace * self._now.costs.of_depth(5) / 5) / rate)

@@ -33,15 +33,11 @@ class Budget:
     """The steps that a kind of draft has saved, less those that it has cost."""
 
     def __init__(self, steps: float) -> None:
-        self._steps = steps
-
-    @property
-    def is_spent(self) -> bool:
-        return self._steps < 0
+        self.steps = steps
 
     def add(self, saved: float) -> None:
-        """Call it once a step."""
-        self._steps = min(self._steps + saved + ALLOWANCE, MOST_SAVED)
+        """Call it once a step. Old gains must not hide a new loss for long."""
+        self.steps = min(self.steps + saved, max(self.steps, MOST_SAVED)) + ALLOWANCE
 
 
 def size_class(size: int) -> int:

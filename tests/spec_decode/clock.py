@@ -1,6 +1,9 @@
-"""A machine whose time is made of forward passes, so that no test reads a real clock."""
+"""Machines whose time is made of forward passes, so that no test reads a real clock."""
+
+import numpy as np
 
 from tests import tiny
+from tests.spec_decode import timings
 
 
 class Machine:
@@ -19,11 +22,35 @@ class Machine:
             rule._share = rule._share and 0.2  # as if a draft model were of that size
         tiny.after_each_pass(llm, self._target_ran)
         if drafter and drafter.model:
-            tiny.after_each_pass(llm, lambda batch: self._spend(batch, self.share), "draft")
+            tiny.after_each_pass(llm, self._draft_ran, "draft")
+
+    def time(self, tokens, is_draft=False):
+        share = self.share if is_draft else 1
+        return share * max(1, tokens / self.free) * self.delay(len(self.fed))
 
     def _target_ran(self, batch):
-        self._spend(batch, 1)
+        self.now += self.time(len(batch.token_ids))
         self.fed.append(len(batch.token_ids))
 
-    def _spend(self, batch, share):
-        self.now += share * max(1, len(batch.token_ids) / self.free) * self.delay(len(self.fed))
+    def _draft_ran(self, batch):
+        self.now += self.time(len(batch.token_ids), is_draft=True)
+
+
+class RecordedMachine(Machine):
+    """Each step takes what a real one of its size took, in the next round of a recording."""
+
+    def __init__(self, llm, name, first=0):
+        super().__init__(llm)
+        self.rounds = np.roll(timings.read(name), -first, axis=0)
+
+    def time(self, tokens, is_draft=False):
+        *steps, draft_pass = self.rounds[len(self.fed) % len(self.rounds)]
+        beyond = max(1, tokens / (timings.DEPTHS[-1] + 1))
+        time = np.interp(tokens - 1, timings.DEPTHS, steps) * beyond
+        return draft_pass * time / steps[0] if is_draft else time
+
+
+def without_lookups(llm):
+    """So that a draft model is on its own."""
+    llm._engine.loop.drafter.proposers.clear()
+    return llm

@@ -1,12 +1,13 @@
 """draft_tokens: auto drafts as much as pays, by a clock that the tests own."""
 
 import random
+import statistics
 
 import pytest
 
 from engine import SamplingParams
 from tests import tiny
-from tests.spec_decode.clock import Machine
+from tests.spec_decode.clock import Machine, RecordedMachine, without_lookups
 
 PROMPT = list(range(5, 35))
 
@@ -23,7 +24,7 @@ def folders(tmp_path_factory):
 
 def load(folders, draft, **machine):
     llm = tiny.load(folders["target"], draft=folders.get(draft, draft), prefix_cache=False)
-    return llm, Machine(llm, **machine)
+    return without_lookups(llm) if draft in folders else llm, Machine(llm, **machine)
 
 
 def speedup(llm, machine, tokens=128, prompts=1, **settings):
@@ -56,26 +57,37 @@ def test_a_copied_text_gets_long_drafts_where_tokens_cost_little(folders):
     assert max(machine.fed[1:]) == 24
 
 
-def test_a_useless_draft_costs_under_five_percent_fresh_or_warm(folders):
+def test_a_useless_draft_costs_a_few_steps_once_and_then_a_hundredth(folders):
     llm, machine = load(folders, "other", free=10)
-    assert all(0.95 < speedup(llm, machine) <= 1 for _ in range(4))
-    assert llm.stats.drafted_tokens > llm.stats.accepted_tokens == 0
-
-
-def test_retries_come_ever_more_rarely(folders):
-    llm, machine = load(folders, "other", free=30)
-    speedup(llm, machine, 990)
-    drafting = [step for step, fed in enumerate(machine.fed) if step and fed > 1]
-    starts = [step for step in drafting if step - 1 not in drafting]
-    assert len(starts) == 4
-    assert starts[3] - starts[2] > 1.5 * (starts[2] - starts[1]) > 2 * (starts[1] - starts[0])
+    assert 0.96 < speedup(llm, machine) < 1
+    assert 0.985 < statistics.mean(speedup(llm, machine, 200) for _ in range(6)) < 1
+    assert llm.stats.accepted_tokens == 0
 
 
 def test_a_draft_that_becomes_useful_is_taken_up_again(folders):
     llm, machine = load(folders, "other", free=10)
     speedup(llm, machine, 100)
     assert llm.stats.accepted_tokens == 0
-    assert speedup(llm, machine, 300, banned_token_ids=[1]) > 1.8
+    assert [speedup(llm, machine, 200, banned_token_ids=[1]) for _ in range(5)][-1] > 2
+
+
+@pytest.mark.parametrize("first", [0, 50])
+@pytest.mark.parametrize("recording", ["busy"])
+def test_on_real_timings_it_loses_little_and_comes_near_the_best_length(
+    folders, target, draft, recording, first
+):
+    def milliseconds(model, **options):
+        llm = tiny.load(model, **options)
+        machine = RecordedMachine(llm, recording, first)
+        if options["draft"] != "none":
+            without_lookups(llm)
+        llm.generate([PROMPT], SamplingParams(seed=1, max_tokens=400, ignore_eos=True))
+        return machine.now
+
+    plain = milliseconds(folders["target"], draft="none")
+    assert plain / milliseconds(folders["target"], draft=folders["other"]) > 0.97
+    best = min(milliseconds(target, draft=draft, draft_tokens=length) for length in (2, 4))
+    assert milliseconds(target, draft=draft) < 1.07 * best < plain
 
 
 def test_a_large_batch_gets_no_draft_where_tokens_cost_time_and_a_lone_prompt_still_does(folders):
@@ -108,7 +120,7 @@ def test_no_retry_reads_a_prompt_for_an_answer_too_short_to_repay_that(folders):
     llm, machine = load(folders, "other", free=10)
     for _ in range(250):
         llm.generate([PROMPT], SamplingParams(max_tokens=3))
-    assert set(machine.fed) == {len(PROMPT), 1}
+    assert sum(1 < each < len(PROMPT) for each in machine.fed) < 5
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -9,7 +9,7 @@ from engine import LLM, SamplingParams
 from engine.spec_decode.early_stop import EarlyStop
 from tests import tiny
 from tests.host_reads import host_reads
-from tests.spec_decode.clock import Machine
+from tests.spec_decode.clock import Machine, without_lookups
 
 PARAMS = SamplingParams(seed=1, max_tokens=300, ignore_eos=True)
 
@@ -17,11 +17,13 @@ PARAMS = SamplingParams(seed=1, max_tokens=300, ignore_eos=True)
 def length(stop, probabilities, accepted=0):
     """Of a draft whose tokens have these probabilities."""
     stop.begin(0.6)
+    count = 0
     for probability in probabilities:
-        logits = torch.tensor([[1 - probability, probability]]).log()
+        logits, count = torch.tensor([[1 - probability, probability]]).log(), count + 1
         if stop.ends_draft(logits, torch.tensor([1])):
             break
-    return stop.end(accepted)
+    stop.end(accepted)
+    return count
 
 
 def test_uncertainties_add_up_until_the_draft_is_probably_wrong():
@@ -63,7 +65,7 @@ def test_a_draft_that_knows_its_weak_places_beats_fixed_lengths(counters):
     target, draft = counters
     times, texts = {}, []
     for count in ("auto", 2, 3, 4, 7):
-        llm = tiny.load(target, draft=draft, draft_tokens=count)
+        llm = without_lookups(tiny.load(target, draft=draft, draft_tokens=count))
         machine = Machine(llm, free=30)
         texts += tiny.ids(llm.generate([[0]], PARAMS))
         times[count] = machine.now
@@ -74,9 +76,8 @@ def test_a_draft_that_knows_its_weak_places_beats_fixed_lengths(counters):
 def test_beside_the_cuda_sampler_no_draft_step_is_read(counters, device):
     target, draft = counters
     llm = LLM(target, draft=draft, device=device, dtype="float32", kv_cache_tokens=64)
-    auto, steps = llm._engine.loop.draft_length, []
-    auto.clock, auto._share = lambda: steps.append(True) or len(steps), 0.1
+    machine = Machine(llm, free=30)
     with host_reads() as reads:
         llm.generate([[0]], SamplingParams(seed=1, max_tokens=40))
     assert llm.stats.accepted_tokens > 0
-    assert reads == ["cpu"] * (len(steps) // 2)
+    assert reads == ["cpu"] * len(machine.fed)

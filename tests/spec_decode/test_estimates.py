@@ -1,33 +1,60 @@
-"""A step here takes pace * (1 + depth / 4), so every slope is a quarter."""
+"""A step here takes pace * (1 + depth / 4), so a depth of 2 adds half a step."""
 
 import pytest
 
-from engine.spec_decode.estimates import StepCosts
+from engine.spec_decode.estimates import FORGET_STEPS, SAMPLES, Budget, StepCosts
 
 
-def measured(*steps):
+def measured(*steps, size=1):
     costs = StepCosts()
     for depth, pace in steps:
-        costs.record(depth, pace * (1 + depth / 4))
+        costs.record(size, depth, pace * (1 + depth / 4), token_seconds=pace / 10)
     return costs
 
 
-def test_a_slope_is_known_after_three_plain_steps_and_three_of_its_own():
-    assert measured(*[(0, 2)] * 3, *[(2, 2)] * 2).slope(2) is None
-    costs = measured(*[(0, 2)] * 3, *[(2, 2)] * 3)
-    assert (costs.plain, costs.slope(2)) == (2, 0.25)
+PAIRS = [(0, 1), (2, 1)] * 2
 
 
-@pytest.mark.parametrize("odd_pace", [0.9, 50])
-def test_one_odd_step_does_not_count(odd_pace):
-    assert measured(*[(0, 1)] * 3, (2, 1), (2, odd_pace), (2, 1)).slope(2) == 0.25
+def test_a_prefill_gives_the_guess_and_two_samples_outvote_it():
+    assert measured((0, 2)).of_depth(2) == pytest.approx(0.2)
+    assert measured((0, 2), size=8).of_depth(2) == pytest.approx(1.6)
+    assert measured((0, 2), (2, 2)).of_depth(2) == pytest.approx(0.2)
+    costs = measured((0, 2), (2, 2), (0, 2), (2, 2))
+    assert (costs.plain, costs.of_depth(2)) == (2, 0.5)
 
 
-def test_a_machine_that_speeds_up_does_not_make_a_new_depth_look_free():
-    costs = measured(*[(0, 3)] * 3, *[(2, 3)] * 3, (4, 1), *[(0, 1)] * 3, *[(4, 1)] * 3)
-    assert (costs.plain, costs.slope(4)) == (1, 0.25)
+@pytest.mark.parametrize("odd_pace", [0.1, 50])
+@pytest.mark.parametrize("depth", [0, 2])
+def test_one_odd_step_does_not_count(depth, odd_pace):
+    assert measured(*PAIRS, (depth, odd_pace), *PAIRS).of_depth(2) == 0.5
 
 
-def test_if_it_speeds_up_before_any_slope_is_known_plain_steps_are_timed_again():
-    assert measured(*[(0, 3)] * 3, (2, 1)).plain is None
-    assert measured(*[(0, 3)] * 3, (2, 1), *[(0, 1)] * 3, *[(2, 1)] * 3).slope(2) == 0.25
+@pytest.mark.parametrize("pace", [0.3, 3])
+def test_a_change_of_pace_changes_no_cost(pace):
+    costs = measured(*PAIRS, *[(2, pace)] * 20, *[(5, pace), (2, pace)] * 2)
+    assert (costs.plain, costs.of_depth(2), costs.of_depth(5)) == pytest.approx((pace, 0.5, 1.25))
+
+
+def test_a_cost_that_was_put_too_high_is_forgotten():
+    slow = [(0, 1), (2, 9)] * SAMPLES
+    assert measured(*slow).of_depth(2) > 10
+    assert measured(*slow, *[(0, 1)] * SAMPLES * FORGET_STEPS).of_depth(2) == pytest.approx(0.2)
+
+
+def test_plain_steps_are_asked_for_ever_more_rarely():
+    costs, plain = StepCosts(), []
+    for step in range(400):
+        plain += [step] * (is_plain := costs.needs_plain_step)
+        costs.record(1, 0 if is_plain else 3, 1, 0.1)
+    assert plain == [0, 4, 20, 84, 213, 342]
+
+
+def test_a_budget_is_refilled_by_time_and_saves_only_so_much():
+    budget = Budget(0)
+    budget.add(1000)
+    budget.add(-9)
+    waited = 0
+    while budget.steps < 0:
+        budget.add(0)
+        waited += 1
+    assert waited == 126

@@ -55,7 +55,7 @@ def test_each_row_is_penalized_for_the_copied_tokens_before_it(tmp_path):
     params = SamplingParams(temperature=0, frequency_penalty=1, max_tokens=8)
     calls = tiny.embedded(llm)
     assert tiny.ids(llm.generate([[2, 2, *expected, 2, 2]], params)) == [expected]
-    assert len(calls) == 1
+    assert calls[0][12:15] == expected[:3]
 
 
 def test_a_copied_candidate_wins_under_lossy_verification(tmp_path):
