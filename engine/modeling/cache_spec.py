@@ -54,6 +54,7 @@ class StateShape(NamedTuple):
 class CacheSpec(NamedTuple):
     layers: Sequence[AttentionLayer]  # those that store keys and values
     state: StateShape = StateShape()
+    hidden_size: int = 0  # of each token's hidden state, where a draft head reads those
 
     @property
     def window(self) -> int:
@@ -65,8 +66,9 @@ class CacheSpec(NamedTuple):
         return self.state.input_width > 0
 
     def numbers_per_token(self, has_window: bool) -> int:
-        """Of the layers with a window, or of those without."""
-        return sum(x.shape.numbers_per_token for x in self.layers if x.has_window == has_window)
+        """Of the layers with a window, or of those without and the hidden states."""
+        own = sum(x.shape.numbers_per_token for x in self.layers if x.has_window == has_window)
+        return own if has_window else own + self.hidden_size
 
 
 class CacheSize(NamedTuple):

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from engine.errors import InputError, listed, one_line, restated, warn
 from engine.modeling import precision
 from engine.modeling.adapter_base import base_and_adapter
+from engine.modeling.architectures import gemma4_assistant
 from engine.modeling.backends.base import LoadConfig, Model, Source
 from engine.modeling.backends.choice import check_backend, choose_backend
 from engine.modeling.config import (
@@ -31,6 +32,14 @@ from engine.system.native import UnavailableError
 
 # Older checkpoints store these tables, which follow from the config.
 _TABLES = re.compile(r"\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
+
+
+class IsAssistantError(InputError):
+    """These files are a draft head, which cannot run alone."""
+
+    def __init__(self, label: str, files: ModelFiles, config: Any) -> None:
+        super().__init__(f"{label} is an assistant; give it as draft, beside its own model")
+        self.files, self.config = files, config
 
 
 class Checkpoint:
@@ -62,6 +71,8 @@ class Checkpoint:
                 config, written = source.config, source.generation_config
             else:
                 config, written = read_config(source), source.read_json("config.json")
+                if config.model_type in gemma4_assistant.MODEL_TYPES:
+                    raise IsAssistantError(self.label, source, config)
             self._config = config
             if self._adapter and (size := self._adapter.vocab_size):
                 resize_vocabulary(config.get_text_config(), size)
@@ -101,6 +112,18 @@ class Checkpoint:
         if self.tokenizer is not None and (lost := sorted({*ends} - {*self.end_token_ids})):
             warn(f"{self.label} cannot write the end token {lost[0]} that its files name")
         self.bos_token_id = next((token for token in starts if 0 <= token < self.vocab_size), None)
+
+    @property
+    def config(self) -> Any:
+        return self._config
+
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._load.dtype_for(self._config.dtype)
 
     @property
     def is_gguf(self) -> bool:
@@ -166,6 +189,9 @@ class Checkpoint:
             )
         return GgufModel(files.paths, with_tokenizer=self._tokenizer_files is None)
 
+    def _explaining(self, problem: str) -> AbstractContextManager[None]:
+        return explaining(problem, self.label)
+
     def _report(self, unread: list[str], is_untied: bool) -> None:
         if names := sorted(name for name in unread if not _TABLES.search(name)):
             shown = listed(names, 4)
@@ -178,18 +204,19 @@ class Checkpoint:
                 "embedding; that head is used"
             )
 
-    @contextmanager
-    def _explaining(self, problem: str) -> Iterator[None]:
-        """A damaged file can surface from Transformers as any exception at all."""
-        try:
-            yield
-        except UnavailableError:  # the machine's lack, and not the model's
-            raise
-        except (LookupError, ArithmeticError) as error:
-            cause = f"a setting in its files is missing or out of range ({error!r})"
-            raise InputError(f"{problem} {self.label}: {cause}") from error
-        except Exception as error:
-            raise InputError(f"{problem} {self.label}: {one_line(error)}") from error
+
+@contextmanager
+def explaining(problem: str, label: str) -> Iterator[None]:
+    """A damaged file can surface from Transformers as any exception at all."""
+    try:
+        yield
+    except (UnavailableError, IsAssistantError):  # neither is a fault of the files
+        raise
+    except (LookupError, ArithmeticError) as error:
+        cause = f"a setting in its files is missing or out of range ({error!r})"
+        raise InputError(f"{problem} {label}: {cause}") from error
+    except Exception as error:
+        raise InputError(f"{problem} {label}: {one_line(error)}") from error
 
 
 def _tokenizer_files(name: str) -> ModelFiles:

@@ -4,7 +4,7 @@ import functools
 import graphlib
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -90,3 +90,12 @@ def selecting(*outputs: Op) -> list[Op]:
         if op not in whole:
             vars(op).update({key: selected(x) for key, x in vars(op).items() if isinstance(x, Op)})
     return [*map(selected, outputs)]
+
+
+def for_draft_head(graph: Graph) -> Graph:
+    """Makes its second output every token's hidden state, after the last norm. This spends it."""
+    for op in graph.ops:
+        vars(op).update({key: x.x for key, x in vars(op).items() if isinstance(x, ops.Select)})
+    logits = graph.outputs[0]
+    assert isinstance(logits, ops.Linear)
+    return replace(graph, outputs=[replace(logits, x=ops.Select(logits.x)), logits.x])

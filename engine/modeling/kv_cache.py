@@ -22,6 +22,7 @@ class KVCache(Protocol):
     window has passed. A NaN in a token's key or value spoils only the queries that may see it."""
 
     state: RecurrentState
+    hidden_states: Tensor
 
     def attend(
         self,
@@ -37,7 +38,16 @@ class KVCache(Protocol):
         """
 
     def copy_block(self, source: int, target: int) -> None:
-        """In every layer, so only where all keep every token."""
+        """In every layer, so only where all keep every token. No draft head reads the copy."""
+
+
+def hidden_states_for(
+    spec: CacheSpec, size: CacheSize, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """A row for each slot, and a last one of zeros, which stands before a text's first token."""
+    states = torch.empty(size.blocks * BLOCK_SIZE + 1, spec.hidden_size, dtype=dtype, device=device)
+    states[-1].zero_()
+    return states
 
 
 class TorchKVCache:
@@ -53,6 +63,7 @@ class TorchKVCache:
     ) -> None:
         self._arithmetic = arithmetic or dtype
         self.size, self.state = size, RecurrentState(spec.state, size, device)
+        self.hidden_states = hidden_states_for(spec, size, dtype, device)
         self.keys, self.values = list[Tensor](), list[Tensor]()
         for layer in spec.layers:
             rows = size.blocks_of(layer.has_window) * BLOCK_SIZE, layer.shape.heads

@@ -193,13 +193,15 @@ class Select(RowOp):
 class Angles(Op):
     """The cosines and then the sines of position * frequency.
 
-    Both are times scale * (1 + growth * log(1 + position // period)).
+    Both are times scale * (1 + growth * log(1 + position // period)). Here a position is the
+    token's plus `offset`.
     """
 
     frequencies: list[float]
     scale: float
     growth: float = 0
     period: int = 1
+    offset: int = 0
 
     def __post_init__(self) -> None:
         if self.period < 1:
@@ -228,8 +230,8 @@ class Rotary(Op):
 class Attention(Op):
     """Causal attention over the KV cache's `layer`, where it first stores its key and value.
 
-    With none of its own, it reads those that the attention it `shares` has stored. `sinks` names a
-    score for each head, which joins the softmax and has no value.
+    With none of its own, it reads those that the attention it `shares` has stored, or else another
+    graph. `sinks` names a score for each head, which joins the softmax and has no value.
     """
 
     query: Op

@@ -5,15 +5,18 @@ from dataclasses import replace
 
 import torch
 
-from engine.errors import InputError, warn
+from engine.errors import InputError, restated, warn
 from engine.modeling.backends.base import LoadConfig
 from engine.modeling.backends.choice import why_no_quantization
 from engine.modeling.checkpoint import Checkpoint
+from engine.modeling.draft_head import DraftHead
 from engine.modeling.forward_batch import STEP_SIZES, StepSize
+from engine.modeling.head_checkpoint import holds_mtp, mtp_head
 from engine.modeling.precision import TooLargeToWidenError
 from engine.options.call import Call
 from engine.options.engine import EngineOptions
 from engine.runtime.cache_plan import NO_MODEL, CachedModel, CachePlan
+from engine.runtime.draft_choice import choose_draft, draft_quantization
 from engine.runtime.request_builder import RequestBuilder
 from engine.sampling.sampler import choose_sampler
 from engine.scheduling.limits import Capacity
@@ -52,7 +55,14 @@ class EngineConfig:
         self.sampler = choose_sampler(options.sampler, device, self.target.vocab_size)
         if limit is not None and limit > self.context:
             raise InputError(f"max_model_len is {limit}, but model {model} takes {self.context}")
-        self.draft = self._choose_draft()
+        draft = choose_draft(options, target, self._load)
+        self.draft = draft if isinstance(draft, Checkpoint) else None
+        self.head = draft if isinstance(draft, DraftHead) else None
+        if self.draft and options.draft != "self":
+            require_one_tokenizer(target, self.draft, but_for_added=True)
+        if self.head:
+            with restated(f"draft {options.draft}: "):
+                target.backend = target.backend.with_head(self.head)
         self.candidate_window = None  # unless drafted candidates may win, which is lossy
         self.draft_tokens = None if options.draft_tokens == "auto" else int(options.draft_tokens)
         if options.is_lossy:
@@ -135,27 +145,28 @@ class EngineConfig:
         is_costly = self.target.backend.cache_spec.has_state and not self.options.has_draft
         return STATE_DRAFT_TOKENS if is_costly else LENGTHS[-1]
 
-    def _choose_draft(self) -> Checkpoint | None:
-        options, target = self.options, self.target
-        name, quantize = options.draft, options.draft_quantize
-        if name is None or name in ("auto", "none", "ngram"):
-            return None
-        if quantize == "auto":
-            quantize = "int8" if name == "self" else self.auto_draft_quantize
-        load = self._load._replace(quantization=None if quantize == "none" else quantize)
-        if name == "self":
-            if load.quantization and (cause := why_no_quantization(load)):
-                raise InputError(f"draft self is a quantized copy of the model: {cause}")
-            if load.quantization and options.quantize not in (quantize, "int4"):
-                draft = target.as_own_draft(load)
-                share = draft.backend.weight_bytes / target.backend.weight_bytes
-                if share < 0.9 or not target.stored_types:  # else most of it stays as stored
-                    return draft
-            warn("draft self cannot pay, since it is no smaller than the model")
-            return target
-        draft = Checkpoint("draft", name, load, self.context)
-        require_one_tokenizer(target, draft, but_for_added=True)
-        return draft
+    def fetch_weights(self) -> None:
+        """Only they show whether the model has a draft head, which auto then takes."""
+        for checkpoint in self.checkpoints:
+            checkpoint.fetch_weights()
+        if self.head:
+            self.head.fetch_weights()
+        elif self.lookahead and not self.options.has_draft and holds_mtp(self.target):
+            self._try_own_head()
+
+    def _try_own_head(self) -> None:
+        """Nobody asked for it, so it must not fail the load."""
+        target, alone = self.target, self.target.backend
+        quantization = draft_quantization(self.options, self._load)
+        try:
+            head = mtp_head(target, quantization, rounds_lm_head=False)
+            head.fetch_weights()
+            target.backend = alone.with_head(head)
+            self.cache_plan()
+            self.head = head
+        except InputError as error:
+            target.backend = alone
+            warn(f"drafting without the model's mtp head: {error}")
 
     def cache_plan(self) -> CachePlan:
         """Its default size rests on estimates until the weights are loaded."""

@@ -1,14 +1,17 @@
 """Puts together the proposers that the options ask for."""
 
 from dataclasses import replace
+from functools import partial
 
 from engine.errors import warn
 from engine.modeling.backends.base import Model
 from engine.modeling.checkpoint import Checkpoint
+from engine.modeling.draft_head import DraftHead, ModelWithHead
 from engine.modeling.model_runner import ModelRunner
 from engine.runtime.cache_plan import CachePlan
 from engine.runtime.config import EngineConfig
 from engine.scheduling.block_manager import BlockManager
+from engine.spec_decode.draft_head import AssistantDraft, MtpDraft
 from engine.spec_decode.draft_length import AutoDraftLength
 from engine.spec_decode.draft_model import DraftModel, SelfDraft
 from engine.spec_decode.drafter import Drafter
@@ -55,19 +58,38 @@ def _draft_model(
     blocks: BlockManager,
 ) -> tuple[DraftModel | None, float]:
     """With its size as a part of the target's."""
+    if config.head:
+        return _draft_head(config, config.head, target, blocks), config.head.share
     if not (draft := config.draft):
         return None, 0.0
     is_self = config.options.draft == "self"
     kv_cache = target.kv_cache if is_self else draft.backend.kv_cache(cache.draft_size)
     network, _ = draft.backend.start(models[draft], kv_cache, draft.vocab_size)
     runner = replace(target, model=network, kv_cache=kv_cache, vocab_size=draft.vocab_size)
-    is_free_to_read = config.device.type == "cpu" and config.sampler != "cuda"
     model = (SelfDraft if is_self else DraftModel)(
         runner,
         draft.context,
         config.step_size.tokens,
         blocks,
-        EarlyStop() if is_free_to_read else None,
+        _early_stop(config),
         cache.draft.is_bounded,
     )
     return model, draft.backend.weight_bytes / config.target.backend.weight_bytes
+
+
+def _draft_head(
+    config: EngineConfig, head: DraftHead, target: ModelRunner, blocks: BlockManager
+) -> DraftModel:
+    assert isinstance(target.model, ModelWithHead)
+    how = config.context, config.step_size.tokens, blocks, _early_stop(config)
+    if head.graph.cache_spec.layers:  # an assistant stores no keys and values
+        forward = partial(MtpDraft.forward, target.model)
+        return MtpDraft(replace(target, model=forward), *how, is_bounded=False)
+    clusters = head.fetch_clusters and head.fetch_clusters(config.device)
+    forward = partial(AssistantDraft.forward, target.model, clusters)
+    return AssistantDraft(replace(target, model=forward), *how, is_bounded=False)
+
+
+def _early_stop(config: EngineConfig) -> EarlyStop | None:
+    is_free_to_read = config.device.type == "cpu" and config.sampler != "cuda"
+    return EarlyStop() if is_free_to_read else None

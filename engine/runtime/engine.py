@@ -20,8 +20,7 @@ class Engine:
     def __init__(self, config: EngineConfig, result_copies: int = 1) -> None:
         end_torch_threads_at_each_fork()
         target = config.target
-        for checkpoint in config.checkpoints:
-            checkpoint.fetch_weights()
+        config.fetch_weights()
         check_threads(threads := config.options.threads)
         with torch_threads(is_serial=False, threads=threads):
             models = {checkpoint: checkpoint.load() for checkpoint in config.checkpoints}

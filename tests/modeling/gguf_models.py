@@ -21,7 +21,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers.models import BPE
 
-from tests import families, tiny
+from tests import families, heads, tiny
 from tests.families import FULL, SLIDING
 
 FOLDER = Path(__file__).parent / "gguf_files"
@@ -75,7 +75,7 @@ CASES = {
     "qwen3_5_moe": Case(
         "qwen3_5_moe",
         DELTA_NET | EXPERTS | {"linear_value_head_dim": 16, "shared_expert_intermediate_size": 32},
-        ("--fuse-gate-up-exps", "--no-mtp"),
+        ("--fuse-gate-up-exps",),
     ),
     "lfm2": Case("lfm2", {"intermediate_size": 48, "layer_types": ["conv", FULL]}),
 }
@@ -106,11 +106,18 @@ def edited(name, folder, changes):
     return copied
 
 
-@torch.no_grad()
 def model(name):
     family, changes, _ = CASES[name]
     model_type, settings = families.FAMILIES.get(family, (family, {}))
-    network = tiny.model(model_type, **copy.deepcopy(SIZES | settings | changes))
+    return _from_hashes(tiny.model(model_type, **copy.deepcopy(SIZES | settings | changes)), family)
+
+
+def mtp(name):
+    return _from_hashes(heads.Mtp(model(name)), name)
+
+
+@torch.no_grad()
+def _from_hashes(network, family):
     for key, weight in sorted(network.state_dict().items()):
         data = hashlib.shake_128(key.encode()).digest(weight.numel())
         numbers = torch.tensor(list(data)).view(weight.shape)
@@ -152,6 +159,8 @@ def _save(name, folder):
     elif name == "qwen3_5":  # a little of the head that drafts tokens
         weights["mtp.layers.0.input_layernorm.weight"] = torch.zeros(32)
         weights["mtp.fc.weight"] = torch.zeros(32, 64)
+    elif name == "qwen3_5_moe":
+        weights |= mtp(name).weights()
     save_file(weights, folder / "model.safetensors")
 
 

@@ -72,10 +72,11 @@ inline void multiply(const Step& step, const Pass& pass, int64_t row) {
 inline void angles(const Step& step, const Pass& pass, int64_t row) {
   float* out = pass.at(step.out, row);
   const int64_t half = step.out.width / 2;
-  const float periods = pass.positions[row] / step.size;
+  const int64_t position = pass.positions[row] + step.cache_offset;
+  const float periods = position / step.size;
   const float scale = step.scale * (1 + step.growth * std::log(1 + periods));
   for (int64_t i = 0; i < half; ++i) {
-    const float angle = static_cast<float>(pass.positions[row]) * step.factors[i];
+    const float angle = static_cast<float>(position) * step.factors[i];
     out[i] = std::cos(angle) * scale;
     out[half + i] = std::sin(angle) * scale;
   }

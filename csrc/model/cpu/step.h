@@ -63,8 +63,9 @@ struct Step {
   int64_t size;
   int64_t renormalizes;      // experts
   int64_t kv_heads, window;  // attend; the window is 0 if it has none
-  int64_t cache_offset;      // where this layer starts in a block, or in a slot's matrices
-  int64_t ring_offset;       // and in a row of a slot's ring
+  // Where this layer starts in a block, or in a slot's matrices; angles: the positions' offset.
+  int64_t cache_offset;
+  int64_t ring_offset;  // where it starts in a row of a slot's ring
   float scale, softcap, epsilon, growth;
 };
 

@@ -4,9 +4,11 @@ not compute, and `define(config)`. docs/architecture.md shows how to add one."""
 import copy
 from typing import Any
 
+from engine.errors import InputError
 from engine.modeling.architectures import (
     gemma,
     gemma4,
+    gemma4_assistant,
     gpt2,
     gpt_oss,
     lfm2,
@@ -15,7 +17,7 @@ from engine.modeling.architectures import (
     phi3,
     qwen3_5,
 )
-from engine.modeling.graph import Graph
+from engine.modeling.graph import Graph, for_draft_head
 
 FAMILIES = {
     name: family
@@ -36,8 +38,7 @@ WITH_TOWERS = (
 
 def graph_of(config: Any) -> Graph | None:
     """None unless a definition computes all that the config asks for."""
-    if config.model_type in WITH_TOWERS:
-        config = _text_config(config)
+    config = _text_config(config)
     family = FAMILIES.get(config.model_type)
     is_plain = getattr(config, "is_causal", True) and getattr(config, "num_hidden_layers", 0) > 0
     if not (family and is_plain and family.covers(config)):
@@ -46,8 +47,34 @@ def graph_of(config: Any) -> Graph | None:
     return graph
 
 
+def has_mtp_definition(config: Any) -> bool:
+    return _text_config(config).model_type in qwen3_5.MODEL_TYPES
+
+
+def mtp_graphs(config: Any) -> tuple[Graph, Graph]:
+    """The model's as a draft head needs it, and that of its multi-token prediction layer."""
+    target = _target_of_head(config)
+    return target, qwen3_5.define_mtp(_text_config(config), target)
+
+
+def assistant_graphs(config: Any, assistant: Any) -> tuple[Graph, Graph]:
+    """The model's as a draft head needs it, and that of an assistant with this config."""
+    if (text := _text_config(config)).model_type not in gemma4.MODEL_TYPES:
+        raise InputError(f"it is an assistant for Gemma 4, and not for {config.model_type}")
+    target = _target_of_head(config)
+    return target, gemma4_assistant.define(assistant, text, target)
+
+
+def _target_of_head(config: Any) -> Graph:
+    if not (graph := graph_of(config)):
+        raise InputError("a draft head needs the model's definition, and none covers its config")
+    return for_draft_head(graph)
+
+
 def _text_config(config: Any) -> Any:
     """Publishers tie the head in either config."""
+    if config.model_type not in WITH_TOWERS:
+        return config
     text = copy.copy(config.text_config)
     text.tie_word_embeddings = text.tie_word_embeddings or config.tie_word_embeddings
     return text

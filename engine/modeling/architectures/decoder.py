@@ -23,13 +23,15 @@ def has_only_layers(config: Any, other_kind: str = "sliding_attention") -> bool:
 
 
 class Decoder:
-    def __init__(self, config: Any, epsilon: float, norm_offset: float = 0) -> None:
+    def __init__(
+        self, config: Any, epsilon: float, norm_offset: float = 0, first_cache_layer: int = 0
+    ) -> None:
         self.config, self.hidden = config, config.hidden_size
         self.layers = [(n, f"model.layers.{n}") for n in range(config.num_hidden_layers)]
         self.parts: dict[str, Part] = {}
         self._epsilon, self._norm_offset = epsilon, norm_offset
         self._angles: dict[str, ops.Angles] = {}
-        self._cache_layers = itertools.count()
+        self._cache_layers = itertools.count(first_cache_layer)
 
     def embedding(self, scale: float = 1) -> Op:
         return ops.Embedding("model.embed_tokens", self.config.vocab_size, self.hidden, scale=scale)
@@ -43,6 +45,15 @@ class Decoder:
         """Several projections of x, in one product."""
         joined = ops.Linear(x, {f"{at}.{name}": width for name, width in widths.items()}, has_bias)
         return ops.split(joined, *widths.values())
+
+    def project_pair(self, first: Op, second: Op, name: str) -> Op:
+        """One projection of both side by side, as the sum of its two halves'."""
+        shapes = (self.hidden, 2 * first.width), (self.hidden, 2, first.width)
+        for half in range(2):
+            self.parts[f"{name}.{half}.weight"] = Part(
+                f"{name}.weight", *shapes, (slice(None), half)
+            )
+        return self.output(second, f"{name}.1", residual=self.output(first, f"{name}.0"))
 
     def head_size(self, layer: int) -> int:
         config = self.config.per_layer_config[layer]

@@ -37,25 +37,34 @@ def define(config: Any) -> Graph:
             unused += [f"{own}.k_", f"{own}.v_"]
         else:
             mixed = stored[kind] = _attention(model, normed, own, layer)
-        branch = model.output(mixed, f"{own}.o_proj", config.attention_bias)
-        x = model.norm(branch, f"{at}.post_attention_layernorm", residual=x)
-
-        normed = model.norm(x, f"{at}.pre_feedforward_layernorm")
         inner = config.intermediate_size * (2 if shares and config.use_double_wide_mlp else 1)
-        branch = model.mlp(normed, f"{at}.mlp", inner, "geglu")
-        if setting(config, "enable_moe_block"):
-            dense = model.norm(branch, f"{at}.post_feedforward_layernorm_1")
-            mixture = _experts(model, x, at)
-            branch = model.norm(mixture, f"{at}.post_feedforward_layernorm_2", residual=dense)
-        x = model.norm(branch, f"{at}.post_feedforward_layernorm", residual=x)
-
-        if layer_inputs:
-            width = {f"{at}.per_layer_input_gate": layer_inputs[layer].width}
-            gated = ops.Multiply(ops.Linear(x, width, activation="gelu_tanh"), layer_inputs[layer])
-            branch = model.output(gated, f"{at}.per_layer_projection")
-            x = model.norm(branch, f"{at}.post_per_layer_input_norm", residual=x)
-        x = ops.Scale(x, f"{at}.layer_scalar")
+        x = after_attention(
+            model, x, mixed, at, inner, layer_inputs[layer] if layer_inputs else None
+        )
     return model.graph(x, unused=tuple(unused), softcap=config.final_logit_softcapping)
+
+
+def after_attention(
+    model: Decoder, x: Op, mixed: Op, at: str, inner: int, layer_input: Op | None = None
+) -> Op:
+    """The rest of a layer."""
+    branch = model.output(mixed, f"{at}.self_attn.o_proj", model.config.attention_bias)
+    x = model.norm(branch, f"{at}.post_attention_layernorm", residual=x)
+
+    normed = model.norm(x, f"{at}.pre_feedforward_layernorm")
+    branch = model.mlp(normed, f"{at}.mlp", inner, "geglu")
+    if setting(model.config, "enable_moe_block"):
+        dense = model.norm(branch, f"{at}.post_feedforward_layernorm_1")
+        mixture = _experts(model, x, at)
+        branch = model.norm(mixture, f"{at}.post_feedforward_layernorm_2", residual=dense)
+    x = model.norm(branch, f"{at}.post_feedforward_layernorm", residual=x)
+
+    if layer_input:
+        width = {f"{at}.per_layer_input_gate": layer_input.width}
+        gated = ops.Multiply(ops.Linear(x, width, activation="gelu_tanh"), layer_input)
+        branch = model.output(gated, f"{at}.per_layer_projection")
+        x = model.norm(branch, f"{at}.post_per_layer_input_norm", residual=x)
+    return ops.Scale(x, f"{at}.layer_scalar")
 
 
 def _layer_inputs(model: Decoder, x: Op) -> list[Op]:

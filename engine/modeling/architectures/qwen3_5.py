@@ -5,7 +5,7 @@ from typing import Any
 from engine.modeling import ops
 from engine.modeling.architectures.decoder import SILU, Decoder, has_only_layers
 from engine.modeling.architectures.rope import covers_rope
-from engine.modeling.graph import Graph, Part
+from engine.modeling.graph import Graph, Part, selecting
 from engine.modeling.ops import Op
 
 MODEL_TYPES = "qwen3_5_text", "qwen3_5_moe_text"
@@ -21,20 +21,35 @@ def define(config: Any) -> Graph:
     model = Decoder(config, config.rms_norm_eps, norm_offset=1)
     x = model.embedding()
     for layer, at in model.layers:
-        normed = model.norm(x, f"{at}.input_layernorm")
-        if model.layer_type(layer) == "linear_attention":
-            mixed = _delta_net(model, normed, f"{at}.linear_attn")
-            x = model.output(mixed, f"{at}.linear_attn.out_proj", residual=x)
-        else:
-            mixed = _attention(model, normed, f"{at}.self_attn", layer)
-            x = model.output(mixed, f"{at}.self_attn.o_proj", config.attention_bias, residual=x)
-
-        normed = model.norm(x, f"{at}.post_attention_layernorm")
-        if config.model_type == "qwen3_5_moe_text":
-            x = _mixture(model, normed, f"{at}.mlp", residual=x)
-        else:
-            x = model.mlp(normed, f"{at}.mlp", config.intermediate_size, residual=x)
+        x = _layer(model, x, at, layer)
     return model.graph(x)
+
+
+def define_mtp(config: Any, target: Graph) -> Graph:
+    """The multi-token prediction layer. A token comes with the hidden state of the one before."""
+    model = Decoder(config, config.rms_norm_eps, 1, len(target.cache_spec.layers))
+    hidden = ops.Input(model.hidden)
+    embedded = model.norm(model.embedding(), "mtp.pre_fc_norm_embedding")
+    x = model.project_pair(embedded, model.norm(hidden, "mtp.pre_fc_norm_hidden"), "mtp.fc")
+    x = _layer(model, x, "mtp.layers.0", config.layer_types.index("full_attention"))
+    normed = model.norm(x, "mtp.norm")
+    logits = ops.Linear(normed, {"lm_head": config.vocab_size})
+    return Graph(selecting(logits, normed), [hidden], target.tied, parts=model.parts)
+
+
+def _layer(model: Decoder, x: Op, at: str, layer: int) -> Op:
+    config, normed = model.config, model.norm(x, f"{at}.input_layernorm")
+    if model.layer_type(layer) == "linear_attention":
+        mixed = _delta_net(model, normed, f"{at}.linear_attn")
+        x = model.output(mixed, f"{at}.linear_attn.out_proj", residual=x)
+    else:
+        mixed = _attention(model, normed, f"{at}.self_attn", layer)
+        x = model.output(mixed, f"{at}.self_attn.o_proj", config.attention_bias, residual=x)
+
+    normed = model.norm(x, f"{at}.post_attention_layernorm")
+    if config.model_type == "qwen3_5_moe_text":
+        return _mixture(model, normed, f"{at}.mlp", residual=x)
+    return model.mlp(normed, f"{at}.mlp", config.intermediate_size, residual=x)
 
 
 def _delta_net(model: Decoder, x: Op, at: str) -> Op:

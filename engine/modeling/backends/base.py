@@ -6,7 +6,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from engine.errors import InputError
 from engine.modeling.cache_spec import CacheSize, CacheSpec
+from engine.modeling.draft_head import DraftHead
 from engine.modeling.forward_batch import STEP_SIZES, ForwardBatch, StepSize
 from engine.modeling.gguf.model import GgufModel
 from engine.modeling.hub import ModelFiles
@@ -52,6 +54,10 @@ class Backend(Protocol):
     multiplies_in_torch: bool  # so torch needs its threads
     is_batch_invariant: bool = False  # a token's logits have the same bits in any batch
     kept_types: frozenset[str] = frozenset()  # the quantized ones that it does not widen
+
+    def with_head(self, head: DraftHead) -> "Backend":
+        """This model with a draft head. The model that it starts is a ModelWithHead."""
+        raise InputError(f"a draft head does not run on model_backend {self.name}")
 
     def load(self, files: Source, adapter: Adapter | None) -> tuple[Model, Conflicts]: ...
 

@@ -1,5 +1,6 @@
 """The graph in plain torch, on any device. It specifies every operation, so it is never tuned."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import cast
 
@@ -9,8 +10,9 @@ from torch.nn import functional
 
 from engine.modeling import ops
 from engine.modeling.backends.base import Backend, LoadConfig, Model, Source
-from engine.modeling.backends.tensors import tensors_on
+from engine.modeling.backends.tensors import Held, tensors_on
 from engine.modeling.cache_spec import CacheSize, CacheSpec
+from engine.modeling.draft_head import DraftHead, ModelWithHead
 from engine.modeling.forward_batch import ForwardBatch
 from engine.modeling.graph import Graph
 from engine.modeling.kv_cache import KVCache
@@ -23,6 +25,7 @@ from engine.modeling.weights.weight import Weight
 class ReferenceBackend(Backend):
     name = "reference"
     multiplies_in_torch = True
+    _head: DraftHead | None = None
 
     def __init__(
         self,
@@ -39,9 +42,19 @@ class ReferenceBackend(Backend):
         self.vocab_size, self.cache_spec = graph.outputs[0].width, graph.cache_spec
         self.weight_bytes = graph.parameters * self._arithmetic.itemsize
 
+    def with_head(self, head: DraftHead) -> Backend:
+        both = copy.copy(self)
+        both._graph, both._head, both.cache_spec = head.target, head, head.cache_spec
+        both.weight_bytes += sum(head.own_sizes.values()) * self._arithmetic.itemsize
+        return both
+
     def load(self, files: Source, adapter: Adapter | None) -> tuple[Model, Conflicts]:
         weights, conflicts = open_weights(files.fetch_weights(), self._graph, self._dtype, adapter)
-        interpreter = Interpreter(self._graph, weights, self._arithmetic, self._device)
+        how = self._arithmetic, self._device, Held()
+        interpreter = Interpreter(self._graph, weights, *how)
+        if head := self._head:
+            of_head = Interpreter(head.graph, weights | head.fetch_weights(), *how)
+            return ModelWithHead(interpreter.run, of_head.run), conflicts
         return lambda batch, cache: interpreter.run(batch, cache)[0], conflicts
 
     def kv_cache(self, size: CacheSize) -> KVCache:
@@ -59,8 +72,9 @@ class Interpreter:
         weights: Mapping[str, Weight],
         dtype: torch.dtype,
         device: torch.device,
+        held: Held | None = None,
     ) -> None:
-        self._graph, self._tensors = graph, tensors_on(graph, weights, dtype, device)
+        self._graph, self._tensors = graph, tensors_on(graph, weights, dtype, device, held)
 
     def run(self, batch: ForwardBatch, cache: KVCache, *inputs: Tensor) -> list[Tensor]:
         graph = self._graph
@@ -101,8 +115,9 @@ class Interpreter:
             case ops.Select():
                 return values[op.x][batch.logit_indices]
             case ops.Angles():
-                angles = batch.positions.float()[:, None] * weight
-                growth = 1 + op.growth * (1 + batch.positions // op.period).float().log()
+                positions = batch.positions + op.offset
+                angles = positions.float()[:, None] * weight
+                growth = 1 + op.growth * (1 + positions // op.period).float().log()
                 return torch.cat([angles.cos(), angles.sin()], 1) * (op.scale * growth[:, None])
             case ops.Rotary():
                 cos, sin = values[op.angles][:, None].chunk(2, 2)

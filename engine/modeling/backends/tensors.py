@@ -1,6 +1,5 @@
 """An operation's weights as tensors."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,9 @@ from torch import Tensor
 from engine.modeling import ops
 from engine.modeling.graph import Graph
 from engine.modeling.weights.weight import Weight
+
+# The matrices on a device, so that one that is tied, or that two graphs share, is held once.
+Held = dict[tuple[Weight, ...], Tensor]
 
 
 def vectors_of(op: ops.Op, weights: Mapping[str, Weight]) -> tuple[Tensor | None, Tensor | None]:
@@ -39,23 +41,27 @@ def vectors_of(op: ops.Op, weights: Mapping[str, Weight]) -> tuple[Tensor | None
 
 
 def tensors_on(
-    graph: Graph, weights: Mapping[str, Weight], dtype: torch.dtype, device: torch.device
+    graph: Graph,
+    weights: Mapping[str, Weight],
+    dtype: torch.dtype,
+    device: torch.device,
+    held: Held | None = None,
 ) -> dict[ops.Op, list[Any]]:
     """Each operation's weight and bias, or else its vectors. Several projections' are joined.
 
     Experts have the weights and biases of their two layers, each stacked, and then their scales.
     """
+    matrices = {} if held is None else held
 
-    @functools.cache  # a tied weight is held once
     def joined(*parts: Weight) -> Tensor | None:
-        if not parts:
-            return None
+        if not parts or parts in matrices:
+            return matrices.get(parts)
         rows = [part.shape[0] for part in parts]
         whole = torch.empty(sum(rows), *parts[0].shape[1:], dtype=dtype, device=device)
         for own, part in zip(whole.split(rows), parts, strict=True):
             for some, numbers in part.chunks():
                 own[some].copy_(numbers)
-        return whole
+        return matrices.setdefault(parts, whole)
 
     def weight_and_bias(*layers: ops.Op) -> list[Tensor | None]:
         names = [name for layer in layers for name in layer.weights]

@@ -7,12 +7,13 @@ from typing import Any
 from engine.errors import InputError
 from engine.modeling.architectures import graph_of
 from engine.modeling.gguf.families import FAMILIES, config_of
-from engine.modeling.gguf.header import read_header, read_split
+from engine.modeling.gguf.header import Header, read_header, read_split
 from engine.modeling.gguf.places import find_tensors
 from engine.modeling.gguf.settings import Settings
 from engine.modeling.gguf.tensor import StoredTensor
 from engine.modeling.gguf.tokenizer import end_token_ids, tokenizer_of
 from engine.modeling.gguf.transforms import restore
+from engine.modeling.graph import Graph
 from engine.modeling.weights.weight import Weight
 
 _SAMPLING = {
@@ -25,7 +26,7 @@ _SAMPLING = {
 
 
 class GgufModel:
-    """It does not keep the metadata, in which a large vocabulary takes 100 MB."""
+    """It does not keep the tokenizer's metadata, in which a large vocabulary takes 100 MB."""
 
     def __init__(self, paths: list[Path], with_tokenizer: bool = True) -> None:
         self._first = paths[0]
@@ -34,10 +35,11 @@ class GgufModel:
         self.config = config_of(file)
         if not (graph := graph_of(self.config)):
             raise InputError(f"it is a {file.architecture} with keys that no definition computes")
-        tensors = find_tensors(file, graph)
+        self._weights = self._restored(file, graph)
         _refuse_unfinished(file.tensors)
-        self._weights = {name: each.as_weight() for name, each in tensors.items()}
-        restore(self._weights, graph, self.config, file.architecture)
+        self.has_mtp = f"blk.{file.layers}.nextn.shared_head_norm.weight" in file.tensors
+        own_keys = {x: y for x, y in metadata.items() if x.startswith(f"{file.architecture}.")}
+        self._file = Settings(Header(own_keys, file.tensors), file.architecture)
         self.generation_config = _generation_config(metadata)
         self.tokenizer = tokenizer_of(metadata) if with_tokenizer else None
 
@@ -45,9 +47,18 @@ class GgufModel:
         """As its checkpoint would have them, by their names there."""
         return self._weights
 
+    def mtp_weights(self, graph: Graph) -> dict[str, Weight]:
+        """Those of its multi-token prediction layer, which has this graph."""
+        return self._restored(self._file, graph)
+
     def read_tokenizer(self, **how: Any) -> Any:
         """Another one. `how` overrides the file's settings, such as add_bos_token."""
         return tokenizer_of(read_header(self._first).metadata, **how)
+
+    def _restored(self, file: Settings, graph: Graph) -> dict[str, Weight]:
+        weights = {name: each.as_weight() for name, each in find_tensors(file, graph).items()}
+        restore(weights, graph, self.config, file.architecture)
+        return weights
 
 
 def _architecture(metadata: dict[str, Any]) -> str:

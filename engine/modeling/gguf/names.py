@@ -85,6 +85,13 @@ _OF_A_LAYER = {
     "mlp.c_fc": "ffn_up",
     "mlp.c_proj": "ffn_down",
 }
+# A multi-token prediction layer is a block after the model's own, with these too.
+_OF_MTP = {
+    "mtp.fc": "nextn.eh_proj",
+    "mtp.pre_fc_norm_embedding": "nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+    "mtp.norm": "nextn.shared_head_norm",
+}
 # Their rows of queries and keys are reordered, so that RoPE turns neighbours together.
 WITH_INTERLEAVED_ROPE = "llama", "mistral3", "granite", "smollm3"
 # These name the norm after attention for the MLP that it feeds.
@@ -99,8 +106,11 @@ JOINED = {
 }
 
 
-def stored_name(name: str, architecture: str) -> tuple[str, int | None]:
+def stored_name(name: str, architecture: str, layers: int) -> tuple[str, int | None]:
     """Also which expert it is, if that tensor is a stack of them."""
+    name = name.replace("mtp.layers.0.", f"model.layers.{layers}.")
+    if name.startswith("mtp."):
+        return f"blk.{layers}.{_looked_up(name, _OF_MTP)}", None
     if not (layer := _LAYER.fullmatch(name)):
         return _looked_up(name, _OF_THE_MODEL), None
     block, own = f"blk.{layer[1]}", layer[2]

@@ -26,10 +26,10 @@ class _Rows(NamedTuple):
 def find_tensors(file: Settings, graph: Graph) -> dict[str, StoredTensor]:
     """By the checkpoint's names. Each matrix has a row for each output, and a tied head is absent.
 
-    A tensor that is left over is refused, since the model may be another without it.
+    A tensor that a whole model leaves over is refused, since the model may be another without it.
     """
     shapes = _shapes(graph)
-    names = {name: stored_name(name, file.architecture) for name in shapes}
+    names = {name: stored_name(name, file.architecture, file.layers) for name in shapes}
     places = _places(file, {names[name][0]: shape[0] for name, shape in shapes.items()})
     found = {}
     for name, (stored, expert) in names.items():
@@ -40,7 +40,7 @@ def find_tensors(file: Settings, graph: Graph) -> dict[str, StoredTensor]:
             raise InputError(f"its tensor {place.tensor} is {tensor.type.name}, and not a matrix")
         found[name] = tensor.part((expert or 0) * place.of + place.first, shape)
     for name in sorted(file.tensors.keys() - {each.tensor for each in places.values()}):
-        if not _is_unused(name, file, graph):
+        if not graph.inputs and not _is_unused(name, file, graph):
             raise InputError(f"it has the tensor {name}, for which its definition has no place")
     return found
 

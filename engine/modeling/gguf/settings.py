@@ -20,7 +20,7 @@ class Settings:
     def __init__(self, header: Header, architecture: str) -> None:
         self._metadata, self.tensors, self.architecture = *header, architecture
         blocks = self.count("block_count", most=MOST_LAYERS)
-        # The last blocks may be a head that drafts tokens, which never runs.
+        # The last blocks may be a draft head, which is no part of the model.
         drafting = self.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
         self.layers = blocks - drafting
         self.unused = tuple(f"blk.{layer}." for layer in range(self.layers, blocks))

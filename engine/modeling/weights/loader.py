@@ -1,6 +1,6 @@
 """Finds the weights that a graph names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ def open_weights(
     As in Transformers, a tied pair may be stored under either name, and a prefix left out.
     """
     if not isinstance(source, Mapping):
-        source = unpacked({key: x for path in source for key, x in stored_in(path).items()})
+        source = stored_weights(source)
     wanted = {*graph.weights, *(part.whole for part in graph.parts.values())}
     stored, unread = {}, []
     for key, weight in source.items():
@@ -54,12 +54,20 @@ def open_weights(
         by_column = {name for name, spec in graph.weights.items() if spec.is_transposed}
         stored |= adapter.merge(stored, by_column, () if is_untied else tied, graph.unused)
 
-    weights = {
-        x: _find(x, spec, graph, stored).narrowed(dtype) for x, spec in graph.weights.items()
-    }
+    weights = find_weights(graph.weights, graph, stored, dtype)
     if tied and stored[tied[0]].equals(stored[tied[1]]):
         weights[tied[1]] = weights[tied[0]]
     return weights, Conflicts(unread, is_untied)
+
+
+def stored_weights(paths: Sequence[Path]) -> dict[str, Weight]:
+    return unpacked({key: x for path in paths for key, x in stored_in(path).items()})
+
+
+def find_weights(
+    names: Iterable[str], graph: Graph, stored: dict[str, Weight], dtype: torch.dtype
+) -> dict[str, Weight]:
+    return {x: _find(x, graph.weights[x], graph, stored).narrowed(dtype) for x in names}
 
 
 def no_such_weight(name: str) -> InputError:
@@ -73,7 +81,8 @@ def _find(name: str, spec: WeightSpec, graph: Graph, stored: dict[str, Weight]) 
     elif (part := graph.parts.get(name)) and (weight := stored.get(part.whole)):
         if weight.shape != part.stored_shape:
             raise no_such_weight(part.whole)
-        if weight.quantized and len(weight.shape) == 2 and not part.is_transposed:
+        has_whole_rows = weight.shape[1:] == spec.shape[1:] and not part.is_transposed
+        if weight.quantized and has_whole_rows:
             rows = torch.arange(weight.shape[0]).view(*part.shape[:-1], 1)
             return select_rows(weight, rows[part.at].flatten())
         return Weight(

@@ -12,6 +12,7 @@ from engine.modeling.backends.cpu.program import Program
 from engine.modeling.cache_spec import AttentionParams, CacheSize, CacheSpec
 from engine.modeling.forward_batch import ForwardBatch
 from engine.modeling.graph import Graph
+from engine.modeling.kv_cache import hidden_states_for
 from engine.system.pages import Arena
 
 
@@ -19,6 +20,7 @@ class CpuKVCache:
     def __init__(self, spec: CacheSpec, size: CacheSize, dtype: torch.dtype) -> None:
         self._layers, self.memory = spec.layers, CacheMemory(spec, size, dtype)
         self.state = self.memory.state
+        self.hidden_states = hidden_states_for(spec, size, dtype, torch.device("cpu"))
         self._programs: dict[tuple[int, int, AttentionParams], Program] = {}
 
     def attend(

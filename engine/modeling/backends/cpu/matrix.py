@@ -1,5 +1,6 @@
 """Packs weights into the form that the kernels read."""
 
+import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from ctypes import addressof, byref
@@ -34,6 +35,13 @@ class Packer:
         self._weights, self._roundings, self._arena = weights, roundings, arena
         self._matrices: dict[object, abi.Matrix] = {}  # so that a tied weight is held once
         self.kept: list[object] = []  # the memory behind all that it has given
+
+    def with_more(self, weights: Mapping[str, Weight], roundings: Mapping[str, str]) -> "Packer":
+        """For a second graph, which shares each matrix that it takes in the same format."""
+        more = copy.copy(self)
+        more._weights = {**self._weights, **weights}
+        more._roundings = {**self._roundings, **roundings}
+        return more
 
     def vectors(self, op: ops.Op) -> list[int | None]:
         """The addresses of its factors and its shifts."""

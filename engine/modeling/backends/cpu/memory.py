@@ -30,12 +30,12 @@ class CacheMemory:
                 f"({error.strerror}), so lower kv_cache_tokens"
             ) from None
 
-    def lend_to(self, call: abi.Pass, batch: ForwardBatch) -> None:
+    def lend_to(self, call: abi.Pass, batch: ForwardBatch, with_state: bool) -> None:
         call.blocks = _addresses(self.blocks, batch)
         call.window_blocks = _addresses(self.window_blocks, batch.within(window=True))
         call.cache_format = abi.FORMATS.index(self.blocks.dtype)
         state, spans = self.state, batch.state_spans
-        if state.inputs.shape[2]:
+        if with_state:
             assert len(spans) == 3 * len(batch.chunks), "a chunk has no recurrent state"
             first = state.slots.data_ptr()
             addresses = spans.data_ptr(), first, first + 4 * state.matrices.shape[1]

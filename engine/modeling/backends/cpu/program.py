@@ -71,7 +71,7 @@ class Program:
             for name in ("token_ids", "positions", "query_starts", "logit_indices", "block_tables"):
                 setattr(call, name, getattr(batch, name).data_ptr())
             if cache is not None:
-                cache.lend_to(call, batch)
+                cache.lend_to(call, batch, bool(self._state_places))
 
         shared = torch.empty(tokens, self._shared_width, dtype=torch.float32)
         base = shared.data_ptr()
@@ -123,6 +123,7 @@ class Program:
                 assert op.gate.width in (1, op.width)
             case ops.Angles():
                 step.scale, step.growth, step.size = op.scale, op.growth, op.period
+                step.cache_offset = op.offset
             case ops.Rotary():
                 assert op.width % op.head_size == 0
                 step.source, step.size = views[op.angles], op.head_size

@@ -34,6 +34,23 @@ def distinct_layers(graph: Graph) -> tuple[Graph, list[Any]]:
     return Graph(outputs, tied=graph.tied), list(shapes)
 
 
+def standing_alone(head: Graph) -> Graph:
+    """A draft head as a model, which makes up all that the target would give it."""
+    copies, layers = dict[Op, Any](), itertools.count()
+    for op in head.ops:
+        changes = {name: copies[x] for name, x in vars(op).items() if isinstance(x, Op)}
+        if isinstance(op, ops.Input):
+            copies[op] = ops.Embedding("hidden", TABLE_ROWS, op.width)
+            continue
+        if isinstance(op, ops.Attention) and not op.key:
+            layer, (heads, key_size, value_size) = next(layers), op.shape
+            widths = op.query.width, heads * key_size, heads * value_size
+            qkv = ops.split(ops.Embedding(f"qkv.{layer}", TABLE_ROWS, sum(widths)), *widths)
+            changes["shares"] = ops.Attention(qkv[0], qkv[1], qkv[2], layer, op.shape, op.params)
+        copies[op] = dataclasses.replace(op, **changes)  # type: ignore[type-var]
+    return Graph([copies[op] for op in head.outputs], tied=head.tied)
+
+
 def with_plain_scale(layer: AttentionLayer) -> AttentionLayer:
     """The scale compiles into nothing, and this one suits random weights."""
     return layer._replace(params=layer.params._replace(scale=layer.shape.key_size**-0.5))

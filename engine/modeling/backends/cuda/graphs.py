@@ -21,9 +21,17 @@ def buckets(size: StepSize) -> list[int]:
 
 
 class GraphRunner:
-    """Once it is made, no batch compiles a kernel. A pass's logits last until the next pass."""
+    """Once it is made, no batch compiles a kernel. A pass's outputs last until the next pass."""
 
-    def __init__(self, program: Program, cache: TritonKVCache, size: StepSize, context: int):
+    def __init__(
+        self,
+        program: Program,
+        cache: TritonKVCache,
+        size: StepSize,
+        context: int,
+        logits: Tensor | None = None,
+    ) -> None:
+        """A model and its draft head share their room for `logits`, and give hidden states too."""
         self.program, self._cache, self._sequences = program, cache, size.sequences
         most, device = buckets(size)[-1], program.device
         # All that a graph reads or leaves behind lies here, or in the weights and the cache.
@@ -33,18 +41,29 @@ class GraphRunner:
         self._parts = self._packed.new_empty(
             9, 3 * (most + UNPACK_TILE - most % UNPACK_TILE)
         ).unbind()
-        self._logits = program.logits(most)
+        self._logits = program.logits(most) if logits is None else logits
+        others = [] if logits is None else program.graph.outputs[1:]
+        self._others = {op: self._logits.new_empty(most, op.width) for op in others}
+        self._inputs = [self._logits.new_zeros(most, op.width) for op in program.graph.inputs]
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         with torch.cuda.device(device):
             self._capture(buckets(size))
 
     def __call__(self, batch: ForwardBatch, cache: KVCache) -> Tensor:
+        return self.outputs(batch, cache)[0]
+
+    def outputs(self, batch: ForwardBatch, cache: KVCache, *inputs: Tensor) -> list[Tensor]:
         assert cache is self._cache
-        if (graph := self._graphs.get(padded(len(batch.token_ids)))) is None:
-            return self.program(batch, cache)
+        tokens, rows = len(batch.token_ids), len(batch.logit_indices)
+        if (graph := self._graphs.get(padded(tokens))) is None:
+            return self.program.outputs(batch, cache, *inputs)
         self._packed[: len(batch.packed)].copy_(batch.packed)
+        for room, given in zip(self._inputs, inputs, strict=True):
+            room[:tokens].copy_(given)
         graph.replay()
-        return self._logits[: len(batch.logit_indices)]
+        selected = self.program.graph.selected
+        others = (x[: rows if op in selected else tokens] for op, x in self._others.items())
+        return [self._logits[:rows], *others]
 
     def _capture(self, sizes: list[int]) -> None:
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -57,7 +76,10 @@ class GraphRunner:
     def _run_padded(self, tokens: int) -> None:
         ids, positions, slots, starts, indices, tables, *windows, spans = self._parts
         cache, packed, chunks = self._cache, self._packed, min(tokens, self._sequences)
-        has_windows, has_state = cache.size.window_blocks > 0, cache.size.state_slots > 0
+        has_windows, has_state = (
+            cache.size.window_blocks > 0,
+            self.program.graph.cache_spec.has_state,
+        )
         optional = *(x if has_windows else None for x in windows), spans if has_state else None
         launch(
             unpack, (tokens // UNPACK_TILE + 1,), packed, *self._parts[:6], *optional, UNPACK_TILE
@@ -68,4 +90,5 @@ class GraphRunner:
             *(windows[0][: tokens * has_windows], windows[1][: chunks * has_windows]),
             *(spans[: 3 * chunks * has_state], packed),
         )
-        self.program.run(batch, self._cache, self._logits[:tokens])
+        rooms = [each[:tokens] for each in (self._logits, *self._others.values())]
+        self.program.run(batch, cache, rooms, [each[:tokens] for each in self._inputs])

@@ -1,6 +1,6 @@
 """A graph as launches. It never waits for the device, so a CUDA graph can capture it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from engine.modeling.backends.cuda.kv_cache import TileLists, TritonKVCache
 from engine.modeling.backends.cuda.products import Products
 from engine.modeling.backends.cuda.recurrent import RecurrentLayer
 from engine.modeling.backends.cuda.tiles import ROW_TILE, Chip, padded
-from engine.modeling.backends.tensors import tensors_on
+from engine.modeling.backends.tensors import Held, tensors_on
 from engine.modeling.forward_batch import ForwardBatch
 from engine.modeling.graph import Graph
 from engine.modeling.kv_cache import KVCache
@@ -29,37 +29,52 @@ class Program:
         dtype: torch.dtype,
         device: torch.device,
         most_tokens: int,
+        held: Held | None = None,
     ) -> None:
-        self._graph, self._dtype, self.device = graph, dtype, device
-        self._tensors, self._operands = tensors_on(graph, weights, dtype, device), _operands(graph)
+        self.graph, self._dtype, self.device = graph, dtype, device
+        self._tensors = tensors_on(graph, weights, dtype, device, held)
+        self._operands = _operands(graph)
         self._products = Products(dtype, Chip.of(device), most_tokens)
 
     def __call__(self, batch: ForwardBatch, cache: KVCache) -> Tensor:
+        return self.outputs(batch, cache)[0]
+
+    def outputs(self, batch: ForwardBatch, cache: KVCache, *inputs: Tensor) -> list[Tensor]:
         assert isinstance(cache, TritonKVCache)
         with torch.cuda.device(self.device):
-            return self.run(batch, cache, self.logits(len(batch.logit_indices)))
+            return self.run(batch, cache, [self.logits(len(batch.logit_indices))], inputs)
 
     def logits(self, count: int) -> Tensor:
         """Room for this many rows. Each starts at a multiple of 16, for the sake of wide loads."""
-        width = self._graph.outputs[0].width
+        width = self.graph.outputs[0].width
         room = torch.empty(count, width + -width % 16, dtype=torch.float32, device=self.device)
         return room[:, :width]
 
-    def run(self, batch: ForwardBatch, cache: TritonKVCache, logits: Tensor) -> Tensor:
-        graph, tile_lists, counts = self._graph, TileLists(), batch.counts.unbind()
+    def run(
+        self,
+        batch: ForwardBatch,
+        cache: TritonKVCache,
+        rooms: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+    ) -> list[Tensor]:
+        """The first outputs go to `rooms`."""
+        graph, tile_lists, counts = self.graph, TileLists(), batch.counts.unbind()
         sizes = len(batch.token_ids), len(batch.logit_indices)
-        values: dict[Op, Tensor] = {}
+        values: dict[Op, Tensor] = dict(zip(graph.inputs, inputs, strict=True))
+        placed = dict(zip(graph.outputs, rooms, strict=False))
         turned: dict[Op | None, Tensor] = {}  # the angles of each Rotary, which attention applies
         for op in graph.ops:
             is_selected = op in graph.selected
-            if isinstance(op, ops.Columns):
+            if isinstance(op, ops.Input):
+                y = values[op]
+            elif isinstance(op, ops.Columns):
                 y = values[op.x][:, op.start : op.start + op.width]
             elif isinstance(op, ops.Rotary):
                 y, turned[op] = values[op.x], values[op.angles]
             else:
                 dtype = self._dtype if op in self._operands else torch.float32
-                shape, is_head = (sizes[is_selected], op.width), op is graph.outputs[0]
-                y = logits if is_head else logits.new_empty(shape, dtype=dtype)
+                shape = sizes[is_selected], op.width
+                y = placed[op] if op in placed else rooms[0].new_empty(shape, dtype=dtype)
                 if isinstance(op, ops.Attention):
                     qkv = [values[x] for x in (op.query, op.key, op.value) if x]
                     angles, sinks = (turned.get(op.query), turned.get(op.key)), self._tensors[op][1]
@@ -71,7 +86,7 @@ class Program:
             values[op] = y
             for each in graph.dead_after[op]:
                 del values[each]
-        return logits
+        return [values[op] for op in graph.outputs]
 
     def _launch(
         self,
@@ -103,8 +118,8 @@ class Program:
                 how = x.stride(0), 0, op.width, True, None
                 launch(rows.multiply, by_tile, x, weight, None, y, *how, ROW_TILE)
             case ops.Angles():
-                size, scales = len(op.frequencies), (float(op.scale), op.growth, op.period)
-                arguments = batch.positions, weight, y, *scales, size, padded(size)
+                size, form = len(op.frequencies), (float(op.scale), op.growth, op.period, op.offset)
+                arguments = batch.positions, weight, y, *form, size, padded(size)
                 launch(rows.angles, (len(y),), *arguments, num_warps=2)
             case ops.Norm():
                 x, parts = values[op.x], op.width // op.size
@@ -122,10 +137,10 @@ class Program:
                 x, scores = values[op.x], values[op.scores]
                 self._products.experts(op, x, scores, tensors, residual, count, y)
             case ops.Convolution():
-                layer = RecurrentLayer(batch, cache.state, self._graph.state_places[op])
+                layer = RecurrentLayer(batch, cache.state, self.graph.state_places[op])
                 layer.convolve(op, values[op.x], tensors, y)
             case ops.DeltaRule():
-                layer = RecurrentLayer(batch, cache.state, self._graph.state_places[op])
+                layer = RecurrentLayer(batch, cache.state, self.graph.state_places[op])
                 layer.delta_rule(op, [values[each] for each in op.inputs], tensors, y)
             case _:
                 raise NotImplementedError(f"the Triton kernels have no {type(op).__name__}")

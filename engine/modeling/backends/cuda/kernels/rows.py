@@ -85,11 +85,12 @@ def angles(
     scale,
     GROWTH: tl.constexpr,
     PERIOD: tl.constexpr,
+    OFFSET: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    position = tl.load(positions + row)
+    position = tl.load(positions + row) + OFFSET
     if GROWTH != 0:
         scale *= 1 + GROWTH * tl.log((1 + position // PERIOD).to(tl.float32))
     angle = position.to(tl.float32) * tl.load(frequencies + column, column < SIZE)

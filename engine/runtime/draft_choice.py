@@ -1,0 +1,49 @@
+"""What the option `draft` names: a checkpoint, a draft head, or neither."""
+
+from engine.errors import InputError, warn
+from engine.modeling.backends.base import LoadConfig
+from engine.modeling.backends.choice import check_backend, why_no_quantization
+from engine.modeling.checkpoint import Checkpoint, IsAssistantError
+from engine.modeling.draft_head import DraftHead
+from engine.modeling.head_checkpoint import assistant_head, mtp_head
+from engine.options.engine import EngineOptions
+
+
+def choose_draft(
+    options: EngineOptions, target: Checkpoint, load: LoadConfig
+) -> Checkpoint | DraftHead | None:
+    """`load` is the target's. Under auto there is none, until the weights show a head."""
+    name = options.draft
+    if name is None or name in ("auto", "none", "ngram"):
+        return None
+    if name == "self":
+        return _own_copy(options, target, load)
+    load = load._replace(quantization=draft_quantization(options, load))
+    if name == "mtp":
+        check_backend(load, "draft mtp")
+        return mtp_head(target, load.quantization, rounds_lm_head=True)
+    try:
+        return Checkpoint("draft", name, load, target.context)
+    except IsAssistantError as assistant:
+        check_backend(load, f"draft {name}")
+        return assistant_head(target, assistant.files, assistant.config, load.quantization)
+
+
+def draft_quantization(options: EngineOptions, load: LoadConfig) -> str | None:
+    if options.draft_quantize == "auto":
+        return None if why_no_quantization(load) else "int8"
+    return None if options.draft_quantize == "none" else options.draft_quantize
+
+
+def _own_copy(options: EngineOptions, target: Checkpoint, load: LoadConfig) -> Checkpoint:
+    quantize = "int8" if options.draft_quantize == "auto" else options.draft_quantize
+    load = load._replace(quantization=None if quantize == "none" else quantize)
+    if load.quantization and (cause := why_no_quantization(load)):
+        raise InputError(f"draft self is a quantized copy of the model: {cause}")
+    if load.quantization and options.quantize not in (quantize, "int4"):
+        draft = target.as_own_draft(load)
+        share = draft.backend.weight_bytes / target.backend.weight_bytes
+        if share < 0.9 or not target.stored_types:  # else most of it stays as stored
+            return draft
+    warn("draft self cannot pay, since it is no smaller than the model")
+    return target
