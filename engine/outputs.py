@@ -25,8 +25,9 @@ class Output:
     finish_reason: str  # "stop", "length", "repetition" or "error"
     stop_reason: str | int | None = None  # the stop string or stop id that matched
     logprobs: list[Logprobs] | None = None
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
+    # These follow the clock and the engine's earlier texts, so equal outputs may differ in them.
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)
     index: int = 0
     reasoning: str | None = None  # None if the model did not think
     reasoning_tokens: int = 0  # the leading token_ids, which come before the answer

@@ -99,6 +99,13 @@ def test_a_folder_with_no_tokenizer_and_no_bos_takes_ids_alone(tmp_path):
     assert "no tokenizer" in llm.generate([[5]], SamplingParams(stop="a"))[0].error
 
 
+def test_results_are_equal_whatever_was_drafted(target):
+    llm, params = tiny.load(target, draft="auto", draft_tokens=2), SHORT.changed({"seed": 1})
+    first, again = (llm.generate("a", params)[0] for _ in range(2))
+    assert first.outputs[0].accepted_tokens < again.outputs[0].accepted_tokens
+    assert first == again
+
+
 def test_stats_count_since_loading(target, draft):
     llm = tiny.load(target, draft_tokens=4, draft=draft)
     outputs = [llm.generate(prompt, SHORT)[0].outputs[0] for prompt in ("a", "b", "c")]

@@ -2,6 +2,7 @@
 
 import time
 
+from engine.console import counted
 from engine.options.call import Call
 from engine.outputs import Stats
 from engine.runtime.config import EngineConfig
@@ -18,9 +19,11 @@ def summary(
     if taken := call.sampling.taken_from(config.target.sampling_defaults):
         settings = ", ".join(f"{name} {value:g}" for name, value in taken.items())
         parts.append(f"from the generation config: {settings}")
-    if stats.drafted_tokens:
+    if stats.drafted_tokens and (call.engine.has_draft or call.engine.draft_tokens != "auto"):
         share = stats.accepted_tokens / stats.drafted_tokens
         parts.append(f"{share:.0%} of {stats.drafted_tokens} drafted tokens accepted")
+    elif stats.accepted_tokens:  # the default's misses cost little, and nobody asked about them
+        parts.append(f"{counted(stats.accepted_tokens, 'token')} from drafts")
     if stats.reused_tokens:
         parts.append(f"{stats.reused_tokens} tokens from the prefix cache")
     if call.engine.quantize != "none":

@@ -65,11 +65,11 @@ def run(calls: list[Call], options: CompareOptions) -> int:
         from engine.evaluate import chart
 
         chart.draw(found, options.chart)
-    for side, call, acceptance in zip(SIDES, calls, found.overall.acceptance, strict=True):
-        if call.engine.has_draft and acceptance is None:
-            warn(
-                f"{side} drafted nothing, so its draft was not tried; give --draft-tokens a number"
-            )
+    for side, config, acceptance in zip(SIDES, configs, found.overall.acceptance, strict=True):
+        if config.options.draft != "none" and acceptance is None:
+            may_draft = config.options.has_draft or config.is_exact
+            remedy = "give --draft-tokens a number" if may_draft else "name one in place of auto"
+            warn(f"{side} drafted nothing, so its draft was not tried; {remedy}")
     for miss in (misses := report.misses(found, options)):
         say(f"failed: {miss}")
     return MISSED_THRESHOLD if misses else SOME_FAILED if found.failed else 0

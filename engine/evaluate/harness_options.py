@@ -34,7 +34,7 @@ def read_options(arguments: Mapping[str, Any]) -> tuple[EngineOptions, ChatOptio
     own = _renamed(
         given, _ENGINE_NAMES, [*EngineOptions.declared(), *_CHAT_OPTIONS], "--model_args"
     )
-    for name in ("quantize", "draft_quantize"):
+    for name in ("quantize", "draft", "draft_quantize"):
         if name in own and own[name] is None:  # as the harness reads the word
             own[name] = "none"
     if isinstance(own.get("revision"), int):  # and as it reads a commit of digits alone

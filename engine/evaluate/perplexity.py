@@ -18,7 +18,7 @@ from engine.system.streams import write_line
 
 
 def run(text: Text, options: PerplexityOptions, engine_options: EngineOptions) -> int:
-    config = EngineConfig(engine_options.changed({"draft": None}))
+    config = EngineConfig(engine_options.changed({"draft": "none"}))
     context, stride = config.context, options.stride or max(1, config.context // 2)
     if stride > context:
         raise InputError(f"stride is {stride}, which would skip tokens: the context is {context}")

@@ -25,7 +25,8 @@ _GROUPS = {
 _ABOUT: dict[str, Any] = {
     "against": "as --config, for set-up B; unless one of its files names a model, it changes A",
     "usage": "%(prog)s --config A.yaml --against B.yaml --input FILE [options]",
-    "description": "Run set-ups A and B on the same prompts and seeds. Flags hold for both.",
+    "description": "Run set-ups A and B on the same prompts and seeds. Flags hold for both. "
+    "Here a set-up drafts only if it sets draft, which may be auto.",
     "epilog": "Exit status: 0; 2 for a bad call, config or file; 3 if some rows failed; "
     "4 if a threshold is missed.",
 }
@@ -40,7 +41,9 @@ def read_setups(arguments: Sequence[str], prog: str) -> tuple[list[Call], Compar
     b_configs = line.against if stands_alone else [*line.configs, *line.against]
     a, b = line.values(line.configs), line.values(b_configs)
     shared = _shared(a, b)
-    calls, options = [Call.pick(each | shared) for each in (a, b)], CompareOptions.pick(shared)
+    # A baseline that drafted unasked would hide what a draft gains, and what it changes.
+    calls = [Call.pick(each | shared | {"draft": each.get("draft") or "none"}) for each in (a, b)]
+    options = CompareOptions.pick(shared)
     for call in calls:
         call.engine.require_model()
     _check(options, line.files)
@@ -71,7 +74,7 @@ def _check_differences(
     if lost := [name for name in SamplingParams.declared() if name in found and name not in b]:
         warn(f"only A sets {', '.join(lost)}; for B too, give its config as --against as well")
     if "verify" in found and not any(call.engine.is_lossy for call in calls):
-        warn("verify changes nothing here, since the set-up with candidates has no draft")
+        warn("verify changes nothing here, since the set-up with candidates names no draft")
 
 
 def _shared(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ _HARMLESS = {
     ),
     **dict.fromkeys(
         ("speculative_config", "speculative_model", "num_speculative_tokens"),
-        "draft turns speculation on",
+        "ours is draft, whose default stands for ngram, suffix and mtp",
     ),
     **dict.fromkeys(("enable_lora", "max_loras", "max_lora_rank"), "adapter loads a LoRA"),
     "max_num_seqs": "ours is max_batch_size",

@@ -110,6 +110,14 @@ def test_a_job_that_can_make_no_progress_says_so(monkeypatch):
         list(lines())
 
 
+@pytest.mark.parametrize("name", ["auto", "none", "ngram", "self", "mtp"])
+def test_a_drafts_special_name_is_no_path_even_beside_such_a_folder(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).mkdir()
+    assert cluster._whole_paths(EngineOptions(draft=name)) == {}
+    assert cluster._whole_paths(EngineOptions(draft=f"./{name}")) == {"draft": f"{tmp_path}/{name}"}
+
+
 def test_workers_get_whole_paths_to_gguf_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.gguf").touch()

@@ -247,6 +247,17 @@ def test_other_weights_in_the_same_folder_are_refused_and_a_moved_folder_is_not(
     assert f"model was {moved} at revision sha256:" in job("--model", moved).err
 
 
+def test_a_job_begun_with_no_draft_goes_on_under_the_default_and_a_lossy_one_does_not(job):
+    job("--limit", 1, "--draft", "none")
+    assert json.loads(job.state.read_text())["settings"]["draft"] is None  # as in earlier releases
+    job("--limit", 3, "--verify", "candidates")  # under which auto drafts nothing
+    job()
+    assert job.bytes == job.unbroken("--draft", "none")
+    job("--overwrite", "--limit", 1, "--draft", "ngram", "--verify", "candidates")
+    refused = job("--verify", "candidates")
+    assert (refused.status, 'draft was "ngram", and is now unset' in refused.err) == (2, True)
+
+
 def test_another_batch_size_an_exact_draft_and_a_larger_limit_continue(job, draft, begun):
     job("--limit", 1)
     job("--limit", 4, "--max-batch-size", 1, "--seed", 0, "--no-prefix-cache")

@@ -85,7 +85,8 @@ def test_what_was_shown_before_ctrl_c_stays_in_the_chat(typing, target, monkeypa
         return step(self, batch)
 
     monkeypatch.setattr(DecodeStep, "run", interrupted)
-    done = typing(["Hi", "More"], "--model", target, "--regex", "a{9}")
+    # With no draft, a step makes one token.
+    done = typing(["Hi", "More"], "--model", target, "--regex", "a{9}", "--draft", "none")
     assert (done.status, done.out.split()) == (0, ["aaa", "aaa"])
     assert "assistant: aaa<turn>user: More" in prompts[1]
 

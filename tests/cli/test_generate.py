@@ -11,11 +11,14 @@ import pytest
 
 from engine import SamplingParams
 from engine.cli import main as cli
+from engine.cli.summary import summary
 from engine.options.call import Call
 from engine.options.chat import ChatOptions
 from engine.options.declare import by_name
 from engine.options.evaluate import CompareOptions, PerplexityOptions
 from engine.options.flags import as_flag
+from engine.outputs import Stats
+from engine.runtime.config import EngineConfig
 from tests import tiny
 from tests.command import run
 
@@ -33,9 +36,27 @@ def test_the_readmes_command_streams_gpt2_with_a_draft_and_the_native_sampler(gp
         temperature=0.9, top_p=0.95, repetition_penalty=1.1, max_tokens=16, seed=7
     )
     assert done.stdout.decode() == gpt2.generate("Once upon a time", params)[0].outputs[0].text
-    summary = r"[\d.]+ tokens/s \| \d+% of \d+ drafted tokens accepted \| seed 7 \| "
-    summary += r"model cpu \| sampler cpu\n$"
-    assert re.search(summary, done.stderr.decode())
+    last = r"[\d.]+ tokens/s \| \d+% of \d+ drafted tokens accepted \| seed 7 \| "
+    last += r"model cpu \| sampler cpu\n$"
+    assert re.search(last, done.stderr.decode())
+
+
+@pytest.mark.parametrize(
+    ("options", "accepted", "parts"),
+    [
+        ({}, 0, []),
+        ({}, 3, ["3 tokens from drafts"]),
+        ({"draft": "ngram"}, 0, ["0% of 4 drafted tokens accepted"]),
+        ({"draft_tokens": 2}, 3, ["75% of 4 drafted tokens accepted"]),
+    ],
+)
+def test_the_summary_gives_an_acceptance_rate_only_for_a_draft_that_was_asked_for(
+    target, options, accepted, parts
+):
+    call = Call.pick({"model": str(target), "device": "cpu"} | options)
+    stats = Stats(drafted_tokens=4, accepted_tokens=accepted)
+    line = summary(stats, call, EngineConfig(call.engine), 0, 0, is_plain=False)
+    assert [part for part in line.split(" | ") if "draft" in part] == parts
 
 
 def test_the_printed_seed_gives_the_text_again(capfd, target):

@@ -50,7 +50,7 @@ def perplexity(model, texts):
     return math.exp(sum(losses) / len(losses))
 
 
-@pytest.mark.parametrize("kind", ["model", "self", "ngram"])
+@pytest.mark.parametrize("kind", ["model", "self", "ngram", "auto"])
 def test_a_draft_moves_nothing(compare, draft, kind):
     b = f"draft: {draft if kind == 'model' else kind}\ndraft_tokens: 3"
     run = compare(b, "--json", "--min-identical", 1, "--max-perplexity-change", 0)
@@ -58,6 +58,7 @@ def test_a_draft_moves_nothing(compare, draft, kind):
     assert (run.status, report["overall"]["identical"], report["differences"]) == (0, 6, [])
     plain, drafted = report["overall"]["acceptance"]
     assert plain is None and (kind == "ngram") <= (drafted < 0.5) and 0 <= drafted <= 1
+    assert report["settings"]["draft"][0] == "none"
     for name in ("prompts", "replies"):
         assert (report[name]["change"], report[name]["interval"]) == (0, [0, 0])
 
@@ -160,6 +161,7 @@ def test_against_changes_the_first_set_up_unless_it_has_a_model(compare, target)
     [
         ("top_k: 2\ntop_p: 0.5", ("--top-k", 3), "--top-k holds for both set-ups"),
         ("draft: self", ("--draft-tokens", 0), "B drafted nothing"),
+        ("draft: auto", ("--verify", "candidates"), "B drafted nothing.*in place of auto"),
         ("verify: candidates", (), "verify changes nothing here"),
     ],
 )

@@ -90,6 +90,11 @@ def test_a_sampled_request_that_is_repeated_gets_new_texts(target):
     assert len(set(ask(TokenraceLM(pretrained=target), "generate_until", call, call, call))) == 3
 
 
+def test_draft_none_turns_the_default_off_although_the_harness_reads_it_as_unset(target):
+    backend = TokenraceLM.create_from_arg_string(f"pretrained={target},draft=none")
+    assert backend._config.options.draft == "none"
+
+
 def test_a_config_and_the_engines_options_reach_the_engine(target, tmp_path):
     (tmp_path / "a.yaml").write_text(f"model: {target}\nquantize: int8\ndraft: self\ntop_k: 1\n")
     arguments = f"config={tmp_path / 'a.yaml'},quantize=none,draft_tokens=2,device=cpu"

@@ -159,7 +159,7 @@ def share_out(
 def _whole_paths(options: EngineOptions) -> dict[str, str]:
     """A worker has another working folder."""
     paths = {name: getattr(options, name) for name in ("model", "draft", "tokenizer")}
-    if options.draft in ("none", "self", "ngram"):
+    if options.draft in ("auto", "none", "ngram", "self", "mtp"):
         del paths["draft"]
     return {
         name: os.path.abspath(path)
