@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import textwrap
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 
 from engine.cli import main as cli
 from engine.sampling import SamplingBatch, sample
-from tests import tiny
+from tests import heads, tiny
 from tests.adapters import tuned
 from tests.modeling import gguf_models
 
@@ -110,6 +111,12 @@ def test_the_commands_succeed(folder, capfd, page):
     if "my-adapter" in "".join(examples(page, "sh")):
         base = tiny.save(tiny.model(), "base", tiny.byte_tokenizer())
         tuned(base, "my-adapter", target_modules="all-linear")
+    if "-assistant" in "".join(examples(page, "sh")):
+        for family, name in [("qwen3_5", "Qwen/Qwen3.5-0.8B"), ("gemma4", "google/gemma-4-E2B-it")]:
+            pair = heads.Pair(family, family, max_position_embeddings=32)
+            tiny.byte_tokenizer().save_pretrained(pair.folder)
+            shutil.move(pair.folder, name)
+        shutil.move(pair.options["draft"], f"{name}-assistant")
     for script in examples(page, "sh"):
         assert serve(script) == 0, script + capfd.readouterr().err[-2000:]
         Path("results.jsonl").unlink(missing_ok=True)

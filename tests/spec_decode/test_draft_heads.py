@@ -65,6 +65,7 @@ def test_with_experts_and_with_clusters_of_tokens(tmp_path, family):
 
 
 def test_an_assistant_drafts_as_in_transformers_generate(gemma):
+    pytest.importorskip("transformers", "5.27")  # 5.17 takes the prompt's first hidden state
     assistant, prompt, theirs = gemma.head.network, [5, 6, 7, 8], []
     assistant.generation_config.num_assistant_tokens = 3
     with assistant.register_forward_hook(lambda *call: theirs.append(call[2].logits[0, -1])):

@@ -62,8 +62,8 @@ def _attention(model: Decoder, x: Op, at: str, layer: int, earlier: ops.Attentio
     if not earlier or earlier.shape != (heads, head, head):
         raise InputError(f"it is for a model whose {kind} has {heads} key heads of size {head}")
     query = ops.Linear(x, {f"{at}.q_proj": widths["q_proj"]}, model.config.attention_bias)
-    (query,) = model.head_norms(layer, at, q_norm=query)
-    turned = ops.Rotary(query, replace(model.angles(layer), offset=1), head)
+    (normed,) = model.head_norms(layer, at, q_norm=query)
+    turned = ops.Rotary(normed, replace(model.angles(layer), offset=1), head)
     # The token's own key would be the last of its window, and nothing computes that.
     window = earlier.params.window and max(1, earlier.params.window - 1)
     params = earlier.params._replace(window=window)
