@@ -108,6 +108,8 @@ class EngineOptions(Options):
     )
 
     def _check_together(self) -> None:
+        if self.draft is None:  # as a config's null, or the flag's none
+            vars(self)["draft"] = "none"
         if self.model_backend == "cuda" and self.cpu_only_option:
             raise InputError(f"model_backend is cuda, but {self.cpu_only_option} needs the CPU")
 
@@ -143,4 +145,4 @@ class EngineOptions(Options):
     @property
     def has_draft(self) -> bool:
         """Whether one is named."""
-        return self.draft not in (None, "auto", "none")
+        return self.draft not in ("auto", "none")

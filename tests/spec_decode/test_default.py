@@ -23,7 +23,7 @@ def output(llm, params=UNIQUE, prompt=PROMPT):
     return llm.generate([prompt], params)[0].outputs[0]
 
 
-@pytest.mark.parametrize("options", [{}, {"draft": None}, {"draft": "ngram"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"draft": "ngram"}], ids=str)
 def test_a_row_drafts_from_what_an_earlier_row_wrote(target, plain, options):
     llm, machine = load(target, **options)
     first, second = output(llm), output(llm)
@@ -37,6 +37,7 @@ def test_a_row_drafts_from_what_an_earlier_row_wrote(target, plain, options):
     "options",
     [
         {"draft": "none"},
+        {"draft": None},
         {"draft_tokens": 0},
         {"verify": "candidates"},
         {"model_backend": "reference"},
