@@ -38,11 +38,11 @@ class Plan:
 
     def starts(self, drafts: Mapping[str, str | None], cached: bool = False) -> dict[str, Start]:
         """The first two stand on either side of the plain engine, so each runs next to it."""
-        options = {name: {"draft": draft} | self.options for name, draft in drafts.items()}
-        first, *rest = options.items()
+        options = [(name, {"draft": draft} | self.options) for name, draft in drafts.items()]
+        options.insert(1, (PLAIN, {"draft": "none"}))
         return {
             name: partial(contest.engine, self.model, self.threads, {"prefix_cache": cached} | each)
-            for name, each in [first, (PLAIN, {"draft": "none"}), *rest]
+            for name, each in options
         }
 
 
