@@ -96,7 +96,7 @@ class EngineOptions(Options):
     draft_quantize: str = option(
         "auto",
         choice("auto", "none", "int8", "int4"),
-        "as quantize, for the draft; auto is int8 where that can run",
+        "as quantize, for the draft; auto is int8 where that can run, or int4 for a large self",
     )
     verify: str = option(
         "exact",

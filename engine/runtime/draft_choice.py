@@ -8,6 +8,8 @@ from engine.modeling.draft_head import DraftHead
 from engine.modeling.head_checkpoint import assistant_head, mtp_head
 from engine.options.engine import EngineOptions
 
+INT4_WEIGHT_BYTES = 600_000_000  # a smaller model loses as much to rounding as it saves in time
+
 
 def choose_draft(
     options: EngineOptions, target: Checkpoint, load: LoadConfig
@@ -36,7 +38,8 @@ def draft_quantization(options: EngineOptions, load: LoadConfig) -> str | None:
 
 
 def _own_copy(options: EngineOptions, target: Checkpoint, load: LoadConfig) -> Checkpoint:
-    quantize = "int8" if options.draft_quantize == "auto" else options.draft_quantize
+    if (quantize := options.draft_quantize) == "auto":
+        quantize = _own_bits(options, target)
     load = load._replace(quantization=None if quantize == "none" else quantize)
     if load.quantization and (cause := why_no_quantization(load)):
         raise InputError(f"draft self is a quantized copy of the model: {cause}")
@@ -47,3 +50,9 @@ def _own_copy(options: EngineOptions, target: Checkpoint, load: LoadConfig) -> C
             return draft
     warn("draft self cannot pay, since it is no smaller than the model")
     return target
+
+
+def _own_bits(options: EngineOptions, target: Checkpoint) -> str:
+    """A lossy text leans toward its draft, so that keeps the closer copy."""
+    is_large = target.backend.weight_bytes >= INT4_WEIGHT_BYTES
+    return "int4" if (is_large or options.quantize == "int8") and not options.is_lossy else "int8"

@@ -1,4 +1,4 @@
-"""draft: self is the target in 8 bits, and works in the target's cache."""
+"""draft: self is the target in fewer bits, and works in the target's cache."""
 
 from dataclasses import replace
 
@@ -50,7 +50,7 @@ def test_it_takes_no_room_from_the_cache_but_that_of_its_weights(target, monkeyp
     assert alone > with_self > 0.99 * alone > 1.9 * with_model
 
 
-@pytest.mark.parametrize(("model", "copy"), [("int8", "auto"), ("none", "none"), ("int8", "none")])
+@pytest.mark.parametrize(("model", "copy"), [("int4", "auto"), ("none", "none"), ("int8", "none")])
 def test_a_copy_no_smaller_than_the_model_is_the_model_and_warns(target, model, copy):
     options = {"quantize": model, "draft_quantize": copy}
     with pytest.warns(RuntimeWarning, match="draft self cannot pay"):
@@ -58,3 +58,22 @@ def test_a_copy_no_smaller_than_the_model_is_the_model_and_warns(target, model, 
     assert tiny.runner_of(llm, "draft").model is tiny.runner_of(llm).model
     llm.generate([PROMPT], PARAMS)
     assert 0 < llm.stats.accepted_tokens == llm.stats.drafted_tokens
+
+
+@pytest.mark.parametrize(
+    ("width", "options", "bits"),
+    [
+        (512, {}, 8),
+        (2048, {}, 4),
+        (512, {"quantize": "int8"}, 4),
+        (2048, {"verify": "candidates"}, 8),
+        (2048, {"draft_quantize": "int8"}, 8),
+    ],
+)
+def test_a_large_model_drafts_in_four_bits(folder, width, options, bits):
+    layers = 8
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
+    tiny.edit_config(folder, **sizes)
+    config = EngineConfig(EngineOptions(model=str(folder), device="cpu", draft="self", **options))
+    weights = layers * 3 * 4 * width**2  # those of attention are few
+    assert bits <= 8 * config.draft.backend.weight_bytes / weights < bits + 1.5
