@@ -62,6 +62,30 @@ def test_a_copy_goes_on_past_a_changed_token():
     assert drafted([*before, 1, 2, 3], [*span(200, 12), 5, 2, 4], [*before, 9, 2]) == [3]
 
 
+def drafted_in_a_reply(prompt, reply, most):
+    return drafted([*prompt, 999, *reply], most=most)
+
+
+def test_a_copy_resumes_at_the_nearest_place():
+    start = span(100, 20)
+    # The 2 that follows the deleted 6 outvotes four later ones.
+    prompt = [*start, 6, 2, 3, 4, *[7, 2, 5] * 4]
+    assert drafted_in_a_reply(prompt, [*start, 2], most=2) == [3, 4]
+
+
+@pytest.mark.parametrize(("old", "new"), [([1], [2]), ([1], [2, 3]), ([1, 4, 5], [2])])
+def test_an_edit_is_repeated_and_the_copy_goes_on(old, new):
+    a, b, c = span(100, 20), span(200, 10), span(300, 3)
+    reply = [*a, *new, *b[:-1]]
+    wanted = [b[-1], *new, *c]
+    assert drafted_in_a_reply([*a, *old, *b, *old, *c], reply, len(wanted)) == wanted
+
+
+def test_an_edit_is_dropped_once_its_token_is_kept():
+    a, b, c = span(100, 20), span(200, 10), span(300, 10)
+    assert drafted_in_a_reply([*a, 1, *b, 1, *c, 1, 7], [*a, 2, *b, 1, *c], most=2) == [1, 7]
+
+
 def test_a_draft_passes_from_one_text_to_another():
     name, keys = span(10, 8), span(50, 4)
     row = [*span(30, 8), name[-1], *keys]
@@ -164,19 +188,22 @@ def test_the_first_token_wins_the_vote_of_every_earlier_place():
 
 
 @pytest.mark.parametrize("capacity", [1, 2, 7, 64, 512])
-def test_each_drafted_token_once_followed_the_one_before_it(capacity):
+def test_each_drafted_token_was_put_in_and_may_follow_the_one_before_it(capacity):
     rng, index = random.Random(capacity), SuffixIndex(capacity)
     vocabulary = [2**31, *rng.sample(range(1, 2**31), 11)]
-    followers = {token: rng.sample(vocabulary, 2) for token in vocabulary}
-    texts, pairs = [(index.text(), [token]) for token in vocabulary], set()
+    # Either token of a pair may follow either of the pair before, so a repeated edit fits too.
+    pairs = [vocabulary[at : at + 2] for at in range(0, 12, 2)]
+    followers = {t: rng.sample(b, 2) for a, b in pairwise([*pairs, pairs[0]]) for t in a}
+    texts, seen = [(index.text(), [token]) for token in vocabulary], set()
     for _ in range(2000):
         text, token_ids = rng.choice(texts)
         for _ in range(rng.choice([0, 1, 1, 1, 3, 40])):
             token_ids.append(rng.choices(followers[token_ids[-1]], [9, 1])[0])
-            pairs.add(tuple(token_ids[-2:]))
+        seen.update(token_ids)
         index.extend(text, token_ids)
         draft, chances = index.draft(text, MAX_DRAFT)
-        assert pairs.issuperset(pairwise([token_ids[-1], *draft]))
+        assert seen.issuperset(draft)
+        assert all(b in followers[a] for a, b in pairwise([token_ids[-1], *draft]))
         assert len(chances) == len(draft)
         assert all(a >= b > 0.079 for a, b in pairwise([1, *chances]))
 
