@@ -51,7 +51,7 @@ def known_answers():
 
 @pytest.fixture(scope="session")
 def gpt2():
-    return LLM(tiny.GPT2, device="cpu")
+    return tiny.load(tiny.GPT2)
 
 
 @pytest.fixture(scope="session")
@@ -79,7 +79,7 @@ def draft(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plain(target):
-    return tiny.load(target, draft="none")
+    return tiny.load(target)
 
 
 @pytest.fixture(scope="session")

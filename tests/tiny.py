@@ -114,8 +114,9 @@ def edit_config(folder, name="config.json", **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def load(folder, **options):
-    return LLM(folder, device="cpu", **options)
+def load(folder, draft="none", **options):
+    """The default's steps follow the clock, so a test must ask for it."""
+    return LLM(folder, device="cpu", draft=draft, **options)
 
 
 def with_perfect_draft(folder, **options):

@@ -137,7 +137,7 @@ def test_distilgpt2_gives_the_same_logits_alone_and_in_a_drafted_batch():
     params = SamplingParams(seed=3, max_tokens=6, temperature=0.5, logprobs=2, ignore_eos=True)
     options = {"device": "cpu", "prefix_cache": False}
     with threads(1):
-        llm = LLM(tiny.DISTILGPT2, max_batch_size=1, **options)
+        llm = LLM(tiny.DISTILGPT2, draft="none", max_batch_size=1, **options)
         expected, alone = logits_by_text(llm, prompts, params)
     with threads(3):
         llm = LLM(tiny.DISTILGPT2, draft="ngram", draft_tokens=3, **options)

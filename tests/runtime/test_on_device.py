@@ -7,6 +7,7 @@ from engine import LLM, SamplingParams
 from engine.sampling import cuda, running_batch
 from tests import tiny
 from tests.host_reads import host_reads
+from tests.spec_decode.clock import Machine
 
 PROMPTS = [[5, 6, 7], [40] * 20, [100], [9, 9]]
 NARROW = {"allowed_token_ids": range(5, 25), "ignore_eos": True}
@@ -19,7 +20,8 @@ MIXED = [
 
 
 def load(target, device, **options):
-    return LLM(target, device=device, dtype="float32", **{"draft_tokens": 4} | options)
+    options = {"draft": "none", "draft_tokens": 4} | options
+    return LLM(target, device=device, dtype="float32", **options)
 
 
 @pytest.mark.parametrize("verify", ["exact", "candidates"])
@@ -83,6 +85,17 @@ def test_the_host_reads_the_device_once_a_step(device, target, draft, draft_toke
     with host_reads() as reads:
         llm.generate(PROMPTS, MIXED)
     assert reads == ["cpu"] * len(steps)
+
+
+@pytest.mark.parametrize("has_model", [False, True])
+def test_no_proposer_adds_a_wait_even_under_a_grammar(device, target, draft, has_model):
+    llm = load(target, device, draft=draft if has_model else "auto", draft_tokens="auto")
+    machine = Machine(llm, free=100, share=0.05)
+    fixed = SamplingParams(seed=1, max_tokens=20, regex="[a-z]{3}QWERTYUIOP[a-z]{3}")
+    with host_reads() as reads:
+        results = llm.generate(PROMPTS[:3], [fixed, *MIXED[1:3]])
+    assert reads == ["cpu"] * len(machine.fed)
+    assert results[0].outputs[0].accepted_tokens > 5 < results[2].outputs[0].drafted_tokens
 
 
 def test_a_history_is_sent_to_the_device_once(device, target, monkeypatch):

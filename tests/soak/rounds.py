@@ -10,6 +10,8 @@ import psutil
 from tqdm import tqdm
 
 from engine.options.seeds import sample_key
+from engine.spec_decode.suffix import SuffixProposer
+from engine.spec_decode.suffix_index import SuffixIndex
 from tests import families, tiny
 from tests.soak.requests import CONTEXT, POISON, random_requests
 from tests.soak.saboteur import Saboteur
@@ -19,7 +21,7 @@ SETUPS = [
     ("llama", {"kv_cache_tokens": 160}, {"draft": "model", "draft_tokens": 4}),
     ("gpt2", {"kv_cache_tokens": 320}, {"draft": "self", "draft_tokens": 3}),
     ("qwen3", {"kv_cache_tokens": 240}, {"draft": "ngram", "draft_tokens": 5}),
-    ("mistral", {"kv_cache_tokens": 112}, {"max_batch_size": 5}),
+    ("mistral", {"kv_cache_tokens": 112}, {"draft": "auto", "max_batch_size": 5}),
     ("llama", {"quantize": "int8"}, {"draft": "model", "max_batch_size": 8}),
     (
         "gpt2",
@@ -83,6 +85,9 @@ class Rig:
         shared = shared | {"max_model_len": CONTEXT}
         self.llm = tiny.load(target, **shared, **own)
         self._alone = tiny.load(target, **shared, max_batch_size=1, prefix_cache=False)
+        for proposer in self.llm._engine.loop.drafter.proposers:
+            if isinstance(proposer, SuffixProposer):  # so small that it is soon full, and wraps
+                proposer._index = SuffixIndex(4096)
         self._saboteur, self._counts = Saboteur(self.llm, counts), counts
         self._count_preemptions()
         for llm in (self.llm, self._alone):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from engine import SamplingParams
+from engine import LLM, SamplingParams
 from engine.system.native import UnavailableError
 from tests import tiny
 from tests.spec_decode.clock import Machine
@@ -15,7 +15,7 @@ UNIQUE = SamplingParams(seed=1, max_tokens=60, ignore_eos=True, presence_penalty
 
 
 def load(folder, **options):
-    llm = tiny.LLM(folder, device="cpu", **options)
+    llm = LLM(folder, device="cpu", **options)
     return llm, Machine(llm, free=30)
 
 
@@ -120,7 +120,7 @@ def test_sequences_of_one_step_take_different_proposers(target, plain):
 def test_a_token_that_broke_another_row_does_no_harm_as_a_draft(tmp_path, family):
     folder = tiny.save(tiny.with_nan_embedding(tiny.model(family), 9), tmp_path)
     params = replace(UNIQUE, banned_token_ids=[9], max_tokens=30, logprobs=0)
-    expected, (llm, _) = output(tiny.load(folder, draft="none"), params), load(folder)
+    expected, (llm, _) = output(tiny.load(folder), params), load(folder)
     index = llm._engine.loop.drafter.proposers[1]._index
     index.extend(index.text(), [*PROMPT, *expected.token_ids[:12], 9, 9, 9])
     fed, own = tiny.embedded(llm), output(llm, params)

@@ -82,7 +82,7 @@ def test_a_gguf_file_has_its_head_too():
     drafts = heads.watch_drafts(llm)
     llm.generate([[5, 6, 7]], replace(PARAMS, max_tokens=6))
     heads.assert_as_transformers(drafts, gguf_models.model(name), gguf_models.mtp(name))
-    assert has_head(tiny.load(str(gguf_models.path(name))))
+    assert has_head(tiny.load(str(gguf_models.path(name)), "auto"))
 
 
 def test_chunks_prefix_hits_preemption_and_skipped_steps_change_no_draft_and_no_text(pair):
@@ -128,9 +128,9 @@ def test_a_lossy_text_is_the_same_alone_and_after_a_prefix_hit_or_a_preemption(p
 
 
 def test_auto_takes_the_head_only_where_no_bit_can_change(qwen):
-    assert has_head(tiny.load(qwen.folder))
+    assert has_head(tiny.load(qwen.folder, "auto"))
     for options in ({"draft": "none"}, {"verify": "candidates"}, {"model_backend": "reference"}):
-        llm = tiny.load(qwen.folder, **options)
+        llm = tiny.load(qwen.folder, **{"draft": "auto"} | options)
         assert not has_head(llm) and not tiny.runner_of(llm).kv_cache.hidden_states.numel()
 
 
@@ -146,7 +146,7 @@ def test_auto_shares_the_lm_head_and_a_named_head_rounds_a_copy(qwen):
 def test_a_checkpoint_that_has_dropped_its_head(qwen, tmp_path):
     folder = families.save("qwen3_5", qwen.target, tmp_path)
     tiny.edit_config(tmp_path, mtp_num_hidden_layers=1)
-    assert not has_head(tiny.load(folder))
+    assert not has_head(tiny.load(folder, "auto"))
     with pytest.raises(
         ValueError, match=r"draft is mtp, but model .* has no weights for that head"
     ):
@@ -158,7 +158,7 @@ def test_a_damaged_head_fails_only_a_load_that_names_it(qwen, tmp_path):
     weights = qwen.head.weights() | {"mtp.fc.weight": torch.zeros(3, 3)}
     save_file(weights, Path(folder) / "mtp.safetensors")
     with pytest.warns(RuntimeWarning, match=r"without the model's mtp head.*no mtp\.fc\.weight"):
-        assert not has_head(tiny.load(folder))
+        assert not has_head(tiny.load(folder, "auto"))
     with pytest.raises(ValueError, match=r"cannot load the mtp head of .* no mtp\.fc\.weight"):
         tiny.load(folder, draft="mtp")
 

@@ -14,7 +14,10 @@ PROMPTS = [[5, 6, 7], [8, 5] * 20, [100]]
 NARROW = SamplingParams(seed=1, max_tokens=40, logprobs=1, allowed_token_ids=range(5, 9))
 
 
-@pytest.fixture(params=itertools.product(["model", "self", "ngram"], [4, "auto"]), ids=str)
+@pytest.fixture(
+    params=[*itertools.product(["model", "self"], [4, "auto"]), ("ngram", 4), ("auto", "auto")],
+    ids=str,
+)
 def load(request):
     """A draft model is the target's own folder, in 8 bits."""
     kind, length = request.param
