@@ -72,7 +72,7 @@ def test_a_draft_that_becomes_useful_is_taken_up_again(folders):
 
 
 @pytest.mark.parametrize("first", [0, 50])
-@pytest.mark.parametrize("recording", ["busy"])
+@pytest.mark.parametrize("recording", ["quiet", "busy"])
 def test_on_real_timings_it_loses_little_and_comes_near_the_best_length(
     folders, target, draft, recording, first
 ):
