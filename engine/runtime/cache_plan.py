@@ -44,6 +44,7 @@ class CachePlan:
     step: StepSize
     lookahead: int
     shares_prefixes: bool
+    reserved: int  # of the lookahead, for every sequence; the rest takes what is free
     tokens: int = 0  # kv_cache_tokens
     sequences: int = 1  # that the windows and the recurrent state have room for
     kept_bytes: int = 0  # for more of those, which the prefix cache keeps
@@ -85,7 +86,8 @@ class CachePlan:
 
     @property
     def longest_text(self) -> int:
-        has_whole_window = self._window_blocks >= self._one_window or not self.target.window
+        least = self._one_window(self.reserved)
+        has_whole_window = self._window_blocks >= least or not self.target.window
         return self.target.context if has_whole_window and not self._grows else self.tokens
 
     @property
@@ -131,10 +133,9 @@ class CachePlan:
     def _blocks(self) -> int:
         return blocks_for(self.tokens if self._grows else self.useful_tokens)
 
-    @property
-    def _one_window(self) -> int:
+    def _one_window(self, lookahead: int) -> int:
         """The most blocks that a sequence holds while it decodes."""
-        return blocks_for(self.target.window) + blocks_for(BLOCK_SIZE + self.lookahead)
+        return blocks_for(self.target.window) + blocks_for(BLOCK_SIZE + lookahead)
 
     @property
     def _window_blocks(self) -> int:
@@ -142,7 +143,7 @@ class CachePlan:
         if not self.target.window:
             return 0
         windows = self.sequences + 2 * self.shares_prefixes
-        useful = windows * self._one_window + blocks_for(self.step.tokens)
+        useful = windows * self._one_window(self.lookahead) + blocks_for(self.step.tokens)
         kept = self.kept_bytes // self.target.bytes_for(CacheSize(0, window_blocks=1))
         return min(useful + kept, blocks_for(self.tokens))
 

@@ -7,7 +7,6 @@ import torch
 
 from engine.errors import InputError, restated, warn
 from engine.modeling.backends.base import LoadConfig
-from engine.modeling.backends.choice import why_no_quantization
 from engine.modeling.checkpoint import Checkpoint
 from engine.modeling.draft_head import DraftHead
 from engine.modeling.forward_batch import STEP_SIZES, StepSize
@@ -16,7 +15,7 @@ from engine.modeling.precision import TooLargeToWidenError
 from engine.options.call import Call
 from engine.options.engine import EngineOptions
 from engine.runtime.cache_plan import NO_MODEL, CachedModel, CachePlan
-from engine.runtime.draft_choice import choose_draft, draft_quantization
+from engine.runtime.draft_choice import auto_draft_quantization, choose_draft, draft_quantization
 from engine.runtime.request_builder import RequestBuilder
 from engine.sampling.sampler import choose_sampler
 from engine.scheduling.limits import Capacity
@@ -69,6 +68,7 @@ class EngineConfig:
             self.candidate_window = min(options.candidate_window, self.target.vocab_size)
             self.draft_tokens = self.draft_tokens or LOSSY_DRAFT_TOKENS
         self.lookahead = self._most_drafted()
+        self.reserved_lookahead = self.lookahead if self.draft_tokens else 0
         # A GPU has room for so many logits. A lossy text would change with its draft's length.
         is_bounded = device.type == "cuda" and not options.is_lossy
         self.most_verified = size.logit_rows if is_bounded else None
@@ -115,7 +115,7 @@ class EngineConfig:
 
     @property
     def auto_draft_quantize(self) -> str:
-        return "none" if why_no_quantization(self._load) else "int8"
+        return auto_draft_quantization(self._load) or "none"
 
     def _open_target(self, device: torch.device) -> Checkpoint:
         options = self.options
@@ -177,7 +177,12 @@ class EngineConfig:
             for x in (self.target, draft)
         )
         plan = CachePlan(
-            target_model, draft_model, self.step_size, self.lookahead, options.prefix_cache
+            target_model,
+            draft_model,
+            self.step_size,
+            self.lookahead,
+            options.prefix_cache,
+            self.reserved_lookahead,
         )
         plan = plan.with_sequences_for(budget := int(spare * CACHE_SHARE[device.type]))
         # One sequence's recurrent state may take more than the share.

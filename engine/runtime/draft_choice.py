@@ -1,5 +1,7 @@
 """What the option `draft` names: a checkpoint, a draft head, or neither."""
 
+import os
+
 from engine.errors import InputError, warn
 from engine.modeling.backends.base import LoadConfig
 from engine.modeling.backends.choice import check_backend, why_no_quantization
@@ -29,12 +31,20 @@ def choose_draft(
     except IsAssistantError as assistant:
         check_backend(load, f"draft {name}")
         return assistant_head(target, assistant.files, assistant.config, load.quantization)
+    except InputError as error:
+        if not name.isalpha() or os.path.exists(name):
+            raise
+        raise InputError(f"{error}; draft is a model, or auto, none, ngram, self or mtp") from None
 
 
 def draft_quantization(options: EngineOptions, load: LoadConfig) -> str | None:
     if options.draft_quantize == "auto":
-        return None if why_no_quantization(load) else "int8"
+        return auto_draft_quantization(load)
     return None if options.draft_quantize == "none" else options.draft_quantize
+
+
+def auto_draft_quantization(load: LoadConfig) -> str | None:
+    return None if why_no_quantization(load) else "int8"
 
 
 def _own_copy(options: EngineOptions, target: Checkpoint, load: LoadConfig) -> Checkpoint:

@@ -34,15 +34,17 @@ def make_drafter(
         return None
     model, share = _draft_model(config, models, target, cache, blocks)
     rule = AutoDraftLength(model, share) if config.draft_tokens is None else None
-    proposers = _proposers(config) if rule or not model else []
+    proposers = _proposers(config, has_model=model is not None)
     return Drafter(
         proposers, model, rule, blocks, config.lookahead, config.most_verified, config.device
     )
 
 
-def _proposers(config: EngineConfig) -> list[Proposer]:
+def _proposers(config: EngineConfig, has_model: bool) -> list[Proposer]:
     if config.options.is_lossy:
-        return [NgramProposer()]
+        return [] if has_model else [NgramProposer()]
+    if has_model and config.draft_tokens:
+        return [JumpForward()]  # for the steps in which the model cannot draft
     try:
         return [JumpForward(), SuffixProposer() if config.is_exact else NgramProposer()]
     except UnavailableError as error:

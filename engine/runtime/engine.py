@@ -42,7 +42,7 @@ class Engine:
             step,
             block_manager,
             config.step_size,
-            config.lookahead if config.draft_tokens else 0,
+            config.reserved_lookahead,
             drafter,
             stats,
             is_serial,

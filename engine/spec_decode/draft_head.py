@@ -30,9 +30,8 @@ class MtpDraft(_HeadDraft):
     def forward(model: ModelWithHead, batch: ForwardBatch, cache: KVCache) -> Tensor:
         zeros, chunks = len(cache.hidden_states) - 1, batch.chunks
         reads = [_slot(x, at - 1) if at else zeros for x in chunks for at in range(x.start, x.end)]
-        return model.draft(batch, cache, reads, [_slot(x, x.end - 1) for x in chunks if x.sampled])[
-            0
-        ]
+        writes = [_slot(x, x.end - 1) for x in chunks if x.sampled]
+        return model.draft(batch, cache, reads, writes)[0]
 
     def roll_back(self, scheduled: ScheduledSequence, accepted: int) -> None:
         """It reads accepted tokens again too, now with the target's hidden states."""

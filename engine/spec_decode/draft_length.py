@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.draft_model import DraftModel
 from engine.spec_decode.estimates import Budget, RunningRatio, StepCosts, size_class
-from engine.spec_decode.proposer import Offer
+from engine.spec_decode.proposer import Proposer
 from engine.spec_decode.verify import Verified
 
 SURE_LENGTH = 7  # at least, for a draft that stops early when it is unsure
@@ -25,8 +25,24 @@ class _BatchSize:
     costs: StepCosts = field(default_factory=StepCosts)
     # A sequence's tokens in the time of a plain step.
     pace: RunningRatio = field(default_factory=lambda: RunningRatio(1, 2, memory=16))
-    offers: Budget = field(default_factory=lambda: Budget(0.5))  # spent, none are asked for
+    lookups: Budget = field(default_factory=lambda: Budget(0.5))  # spent, none are made
     retries: Budget = field(default_factory=lambda: Budget(0))  # spent, a failed model rests
+
+
+@dataclass
+class _Step:
+    began: float = 0  # these three are the clock's readings
+    chosen: float = 0
+    drafted: float = 0
+    tokens: int = 0  # that it computes, beside drafts
+    decodes: bool = False  # and has no prefill
+    lag: int = 0  # the tokens that the model has to catch up on
+
+
+@dataclass
+class _Tally:
+    drafted: int = 0
+    accepted: int = 0
 
 
 class AutoDraftLength:
@@ -39,77 +55,85 @@ class AutoDraftLength:
         self._acceptance = RunningRatio(model.guess if model else 0, 2)
         self._output_tokens = RunningRatio(256, 1, memory=8)
         self._sizes: defaultdict[int, _BatchSize] = defaultdict(_BatchSize)
-        self._now = _BatchSize()
+        self._now, self._step = _BatchSize(), _Step()
         self._token_seconds = math.inf  # the least that a computed token has taken
 
     def begin(self, batch: list[ScheduledSequence]) -> bool:
         """Starts the step's clock, and says whether it may draft."""
-        self._began = self._chosen = self._drafted = self.clock()
-        self._tokens, self._lag = sum([each.end - each.sequence.cached for each in batch]), 0
+        tokens = sum([each.end - each.sequence.cached for each in batch])
         # A prefill has no time to spare, and its own says nothing of the other steps.
-        self._decodes = self._tokens == len(batch) and all(each.samples for each in batch)
-        if (now := self._sizes[size_class(len(batch))]) is not self._now or not self._decodes:
+        decodes = tokens == len(batch) and all(each.samples for each in batch)
+        self._step = _Step(began := self.clock(), began, began, tokens, decodes)
+        if (now := self._sizes[size_class(len(batch))]) is not self._now or not decodes:
             now.costs.interrupt()
         self._now = now
         if self._early_stop:
             self._early_stop.begin(0)
-        return self._decodes and not now.costs.needs_plain_step
+        return decodes and not now.costs.needs_plain_step
 
-    def choose(
-        self,
-        batch: list[ScheduledSequence],
-        most: int,
-        offers_for: Callable[[ScheduledSequence, int], list[Offer]],
-    ) -> None:
-        self._pace, worths = max(1.0, self._now.pace.value), [0.0] * len(batch)
-        if self._now.offers.steps >= 0:
-            for place, each in enumerate(batch):
+    def choose(self, batch: list[ScheduledSequence], most: int, proposers: list[Proposer]) -> None:
+        worths, can_look = [0.0] * len(batch), self._now.lookups.steps >= 0
+        for place, each in enumerate(batch):
+            if not (can_look or each.sequence.masks):  # a grammar's tokens are sure to pay
+                continue
+            for proposer in proposers:
                 # A step yields one token more than it drafts.
-                for offer in offers_for(each, min(most, each.sequence.room - 1)):
-                    for length, worth in enumerate(self._worths(offer.chances), 1):
-                        if worth > worths[place]:
-                            worths[place], each.lookahead = worth, length
-                            each.draft = offer.token_ids
+                offer = proposer.offer(each.sequence, min(most, each.sequence.room - 1))
+                for length, worth in enumerate(self._worths(offer.chances), 1):
+                    if worth > worths[place]:
+                        worths[place], each.lookahead, each.draft = worth, length, offer.token_ids
         if self._model:
             self._consider(self._model, batch, most, worths)
-        self._chosen = self._drafted = self.clock()
+        self._step.chosen = self._step.drafted = self.clock()
 
     def model_has_drafted(self) -> None:
         """On a GPU it has only queued its passes, whose time then counts as the target's."""
-        self._drafted = self.clock()
+        self._step.drafted = self.clock()
 
     def observe(self, batch: list[ScheduledSequence], outputs: list[Verified]) -> None:
         """Learns from the step that `begin` began."""
-        now, size, seconds = self._now, len(batch), max(self.clock() - self._drafted, 1e-9)
-        self._token_seconds = min(self._token_seconds, seconds / self._tokens)
-        drafted, accepted, passes = [0, 0], [0, 0], 0  # by a proposer, and by the model
+        seconds = max(self.clock() - self._step.drafted, 1e-9)
+        self._token_seconds = min(self._token_seconds, seconds / self._step.tokens)
+        offered, modelled, passes = _Tally(), _Tally(), 0
         for each, output in zip(batch, outputs, strict=True):
             if self._model and each.sequence.finish_reason:
                 self._output_tokens.add(each.sequence.generated, 1)
-            if each.lookahead:
-                drafted[not each.draft] += each.lookahead
-                accepted[not each.draft] += output.accepted
-            if each.lookahead and not each.draft:
+            if not each.lookahead:
+                continue
+            tally = offered if each.draft else modelled
+            tally.drafted += each.lookahead
+            tally.accepted += output.accepted
+            if tally is modelled:
                 passes = max(passes, each.lookahead)
                 for offset in range(min(output.drafted, output.accepted + 1)):
                     self._acceptance.add(offset < output.accepted, 1)
         if self._early_stop:
             self._early_stop.end(outputs[0].accepted)
-        if not self._decodes:
-            return
+        if self._step.decodes:
+            self._account(seconds, offered, modelled, passes)
 
-        depth, costs = sum(drafted) / size, now.costs
+    def _account(self, seconds: float, offered: _Tally, modelled: _Tally, passes: int) -> None:
+        now, step, costs, size = self._now, self._step, self._now.costs, self._step.tokens
+        depth = (offered.drafted + modelled.drafted) / size
         costs.record(size, depth, seconds, self._token_seconds)
-        if passes and self._lag <= LONG_LAG * size:
-            costs.record_pass((self._drafted - self._chosen) / passes)
+        if passes and step.lag <= LONG_LAG * size:
+            costs.record_pass((step.drafted - step.chosen) / passes)
         slope = costs.of_depth(depth) / depth if depth else 0
-        times = self._chosen - self._began, self._drafted - self._chosen
-        for kind, budget in enumerate([now.offers, now.retries]):
-            budget.add((accepted[kind] - drafted[kind] * slope) / size - times[kind] / costs.plain)
+
+        def saved(tally: _Tally) -> float:
+            return (tally.accepted - tally.drafted * slope) / size
+
+        # A miss is no debt: it lowers the chances of the lookup's like offers.
+        now.lookups.add(max(0, saved(offered)) - (step.chosen - step.began) / costs.plain)
+        now.retries.add(saved(modelled) - (step.drafted - step.chosen) / costs.plain)
         cost = 1 + depth * slope + passes * self._pass_cost(size)
-        now.pace.add(1 + sum(accepted) / size, cost)
+        now.pace.add(1 + (offered.accepted + modelled.accepted) / size, cost)
         if not passes and now.retries.steps >= 0:
             self._acceptance.add(0, 0)  # back toward its guess, until it is tried again
+
+    @property
+    def _pace(self) -> float:
+        return max(1.0, self._now.pace.value)
 
     def _worths(self, chances: Iterable[float]) -> Iterable[float]:
         """Of a draft's first token, its first two and so on, but for the time to draft them."""
@@ -133,12 +157,12 @@ class AutoDraftLength:
                 best, length, places = gain, count, gaining
         if not places:
             return
-        self._lag = model.lag([batch[place] for place in places])
+        self._step.lag = lag = model.lag([batch[place] for place in places])
         to_come = sum(min(batch[x].sequence.room, self._output_tokens.value) for x in places)
         steps = max(1, to_come / len(places) / sum(rate**count for count in range(length + 1)))
-        prefill = self._lag * self._draft_token_cost()
+        prefill = lag * self._draft_token_cost()
         is_retry = self._acceptance.part < price * self._acceptance.whole
-        is_unaffordable = self._lag > LONG_LAG * size and prefill > self._now.retries.steps
+        is_unaffordable = lag > LONG_LAG * size and prefill > self._now.retries.steps
         if best * steps < self._pace * prefill or (is_retry and is_unaffordable):
             return
         if self._early_stop and size == 1:

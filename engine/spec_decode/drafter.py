@@ -10,7 +10,7 @@ from engine.scheduling.scheduler import ScheduledSequence
 from engine.spec_decode.draft_length import AutoDraftLength
 from engine.spec_decode.draft_model import DraftModel
 from engine.spec_decode.proposal import Proposal
-from engine.spec_decode.proposer import Offer, Proposer
+from engine.spec_decode.proposer import Proposer
 from engine.spec_decode.verify import Verified
 
 
@@ -43,7 +43,7 @@ class Drafter:
             for each in batch:
                 self._plan_longest(each, min(each.lookahead, most))
         elif self.rule.begin(batch) and most:
-            self.rule.choose(batch, most, self._offers)
+            self.rule.choose(batch, most, self.proposers)
             for each in batch:
                 if each.lookahead:
                     each.lookahead = self._blocks.room_to_draft(each.sequence, each.lookahead)
@@ -77,12 +77,9 @@ class Drafter:
             for proposer in self.proposers:
                 proposer.finish(sequence)
 
-    def _offers(self, scheduled: ScheduledSequence, most: int) -> list[Offer]:
-        return [proposer.offer(scheduled.sequence, most) for proposer in self.proposers]
-
     def _plan_longest(self, scheduled: ScheduledSequence, most: int) -> None:
-        if self.model or not most:
-            scheduled.lookahead = min(most, self.model.most(scheduled)) if self.model else 0
-        else:
-            best = max(self._offers(scheduled, most), key=lambda offer: sum(offer.chances))
+        scheduled.lookahead = min(most, self.model.most(scheduled)) if self.model else 0
+        if most and self.proposers and not scheduled.lookahead:
+            offers = (each.offer(scheduled.sequence, most) for each in self.proposers)
+            best = max(offers, key=lambda offer: sum(offer.chances))
             scheduled.draft, scheduled.lookahead = best.token_ids, len(best.token_ids)

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from engine import LLM, SamplingParams
+from engine.errors import InputError
 from engine.system.native import UnavailableError
-from tests import tiny
-from tests.spec_decode.clock import Machine
+from tests import reciting, tiny
+from tests.spec_decode.clock import Machine, RecordedMachine
 
 PROMPT = [5, 6, 7]
 # No token comes twice, so a text has nothing of its own to copy.
@@ -128,7 +129,7 @@ def test_a_token_that_broke_another_row_does_no_harm_as_a_draft(tmp_path, family
     assert (own.token_ids, own.logprobs) == (expected.token_ids, expected.logprobs)
 
 
-def test_a_draft_takes_no_room_that_a_sequence_needs(target):
+def test_no_sequence_waits_for_room_that_is_kept_for_drafts(target):
     params = SamplingParams(max_tokens=13, ignore_eos=True, allowed_token_ids=[5, 6], n=4)
     llm, machine = load(target, kv_cache_tokens=64)
     llm.generate([PROMPT], params)
@@ -148,3 +149,57 @@ def test_offers_that_cost_more_than_they_save_are_seldom_asked_for(target):
     proposer.offer = slow
     output(llm, replace(UNIQUE, max_tokens=200))
     assert 5 < len(asked) < 15
+    params = SamplingParams(seed=1, regex="QWERTYUIOPASDFGHJKL")
+    assert output(llm, params).accepted_tokens > 12
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_misses_cost_little_and_do_not_stop_the_next_copy(target, seed):
+    llm = LLM(target, device="cpu")
+    machine = RecordedMachine(llm, "busy", first=20 * seed)
+    plain = RecordedMachine(none := tiny.load(target), "busy", first=20 * seed)
+    noise = SamplingParams(seed=seed, max_tokens=300, allowed_token_ids=range(5, 9), temperature=50)
+    assert output(llm, noise) == output(none, noise)
+    assert plain.now / machine.now > 0.97
+    assert [output(llm).accepted_tokens for _ in range(2)][1] > 40
+
+
+def test_a_cache_that_holds_one_window_holds_any_text_as_with_no_draft(tmp_path):
+    folder = tiny.save(tiny.model("mistral", sliding_window=20), tmp_path)
+    params = SamplingParams(seed=1, max_tokens=100, allowed_token_ids=[5, 6])
+    own = output(load(folder, kv_cache_tokens=48)[0], params)
+    assert own == output(tiny.load(folder, kv_cache_tokens=48), params)
+    assert len(own.token_ids) == 100 and own.accepted_tokens
+
+
+@pytest.mark.parametrize(("draft", "most"), [("auto", 7), ("ngram", 23)])
+def test_recurrent_state_gets_long_drafts_only_if_asked(tmp_path, draft, most):
+    llm, machine = load(tiny.save(tiny.model("qwen3_5_text"), tmp_path), draft=draft)
+    output(llm, SamplingParams(max_tokens=200, allowed_token_ids=[5]))
+    assert max(machine.fed) == most + 1
+
+
+def test_a_grammar_drafts_where_a_model_of_fixed_length_cannot(target, plain):
+    llm, machine = load(target, draft=target, draft_tokens=4)
+    llm._engine.loop.drafter.model.early_stop = None  # as on a GPU
+    passes, params = tiny.embedded(llm, "draft"), SamplingParams(regex="QWERTYUIOPASDF", seed=1)
+    assert output(llm, params) == output(plain, params)
+    assert len(machine.fed) <= 4 and not passes
+
+
+@pytest.mark.parametrize("budget", [None, 0, 9])
+@pytest.mark.parametrize("settings", [{}, {"regex": "abcdef"}, {"bad_words": ["hmm h"]}], ids=str)
+def test_a_thought_and_its_answer_are_as_with_no_draft(tmp_path, budget, settings):
+    reply = "<think>\nhmm hmm hmm hmm\n</think>\n\nYes. Yes. Yes."
+    folder = reciting.save(tmp_path, reply, reciting.thinker())
+    params = SamplingParams(temperature=0, thinking_budget=budget, max_tokens=60, **settings)
+    llm, _ = load(folder)
+    expected = tiny.load(folder).chat(reciting.CHAT, params)[0].outputs
+    assert [llm.chat(reciting.CHAT, params)[0].outputs for _ in range(2)] == [expected] * 2
+    assert llm.stats.accepted_tokens
+
+
+def test_a_word_that_names_no_model_gets_the_choices(target, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"cannot load draft off: .* or auto, none, ngram"):
+        LLM(target, draft="off")
