@@ -17,6 +17,7 @@ from engine.spec_decode.proposer import Proposer
 from engine.spec_decode.verify import Verified
 
 SURE_LENGTH = 7  # at least, for a draft that stops early when it is unsure
+BATCH_POWER = 4  # of an offer's chances, since a batch lasts as long as its least lucky text
 LONG_LAG = 8  # tokens a sequence, beyond which a model's first pass is a prefill
 
 
@@ -73,13 +74,14 @@ class AutoDraftLength:
 
     def choose(self, batch: list[ScheduledSequence], most: int, proposers: list[Proposer]) -> None:
         worths, can_look = [0.0] * len(batch), self._now.lookups.steps >= 0
+        power = BATCH_POWER if len(batch) > 1 else 1
         for place, each in enumerate(batch):
             if not (can_look or each.sequence.masks):  # a grammar's tokens are sure to pay
                 continue
             for proposer in proposers:
                 # A step yields one token more than it drafts.
                 offer = proposer.offer(each.sequence, min(most, each.sequence.room - 1))
-                for length, worth in enumerate(self._worths(offer.chances), 1):
+                for length, worth in enumerate(self._worths(x**power for x in offer.chances), 1):
                     if worth > worths[place]:
                         worths[place], each.lookahead, each.draft = worth, length, offer.token_ids
         if self._model:

@@ -1,5 +1,6 @@
 """draft: auto drafts from the job and the grammar, and proposers work together."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -162,6 +163,17 @@ def test_misses_cost_little_and_do_not_stop_the_next_copy(target, seed):
     assert output(llm, noise) == output(none, noise)
     assert plain.now / machine.now > 0.97
     assert [output(llm).accepted_tokens for _ in range(2)][1] > 40
+
+
+def test_lucky_guesses_do_not_slow_a_batch_that_ends_together(target):
+    llms = LLM(target, device="cpu"), tiny.load(target)
+    own, plain = machines = [Machine(each) for each in llms]
+    for machine in machines:  # the milliseconds of SmolLM2-360M on two AVX2 cores
+        machine.time = lambda tokens: max(22 + 2 * tokens, 10 + 4.7 * tokens)
+    for llm, seed in itertools.product(llms, range(4)):
+        noise = SamplingParams(seed=seed, max_tokens=64, allowed_token_ids=[5, 6], temperature=50)
+        llm.generate([PROMPT], replace(noise, n=4))
+    assert plain.now / own.now > 0.97
 
 
 def test_a_cache_that_holds_one_window_holds_any_text_as_with_no_draft(tmp_path):
