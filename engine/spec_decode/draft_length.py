@@ -17,7 +17,9 @@ from engine.spec_decode.proposer import Proposer
 from engine.spec_decode.verify import Verified
 
 SURE_LENGTH = 7  # at least, for a draft that stops early when it is unsure
-BATCH_POWER = 4  # of an offer's chances, since a batch lasts as long as its least lucky text
+# A batch lasts as long as its least lucky text, so a draft that just breaks even there loses.
+BATCH_POWER = 4  # of an offer's chances
+BATCH_PACE = 1.3  # the least by which its time is priced
 LONG_LAG = 8  # tokens a sequence, beyond which a model's first pass is a prefill
 
 
@@ -135,7 +137,7 @@ class AutoDraftLength:
 
     @property
     def _pace(self) -> float:
-        return max(1.0, self._now.pace.value)
+        return max(BATCH_PACE if self._step.tokens > 1 else 1, self._now.pace.value)
 
     def _worths(self, chances: Iterable[float]) -> Iterable[float]:
         """Of a draft's first token, its first two and so on, but for the time to draft them."""

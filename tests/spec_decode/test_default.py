@@ -112,7 +112,7 @@ def test_sequences_of_one_step_take_different_proposers(target, plain):
     drafter.observe = noted
     free = replace(UNIQUE, logprobs=1)
     params = [free, replace(free, regex="(QWERTYUIOP){5}[a-z]{5}"), replace(free, seed=2)]
-    mixed, expected = (each.generate([PROMPT] * 3, params) for each in (llm, plain))
+    mixed, expected = (each.generate([PROMPT * 4] * 3, params) for each in (llm, plain))
     assert [False, True, False] in kinds
     assert tiny.essence(mixed) == tiny.essence(expected)
     assert [x.outputs[0].logprobs for x in mixed] == [x.outputs[0].logprobs for x in expected]

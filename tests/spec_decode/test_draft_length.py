@@ -99,6 +99,15 @@ def test_a_large_batch_gets_no_draft_where_tokens_cost_time_and_a_lone_prompt_st
     assert speedup(llm, machine, 40, prompts=32) > 0.99
 
 
+def test_a_batch_tries_no_draft_that_promises_only_to_break_even(folders):
+    """A token that is right 0.75 of the time would take 0.2 of a step, and 0.5 to verify."""
+    llm, machine = load(folders, "other")
+    drafts = tiny.embedded(llm, "draft")
+    machine.time = lambda tokens, is_draft=False: (0.2 if is_draft else 1) * (4 + tokens)
+    llm.generate([PROMPT] * 4, SamplingParams(seed=1, max_tokens=400, ignore_eos=True))
+    assert not drafts
+
+
 def test_a_large_batch_gets_a_draft_where_tokens_are_free(folders):
     assert speedup(*load(folders, "target", free=1000), 100, prompts=32) > 2
 
