@@ -3,10 +3,11 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict, deque
-from statistics import median_low
+from collections.abc import Iterable
+from statistics import median_high, median_low
 
 LENGTHS = (1, 2, 3, 5, 7, 11, 15, 23)  # the ends of the spans that are timed as one
-LEAST_DEPTH = 0.25  # a smaller one is lost in noise
+LEAST_DEPTH = 0.75  # a smaller one is lost in noise, or fits in a kernel's spare rows
 SAMPLES = 6  # of one cost
 FORGET_STEPS = 128  # each cost loses a sample this often, so that one put too high is tried again
 MAX_TOKEN_COST = 1 / 8  # a short prompt's time overstates it
@@ -75,7 +76,7 @@ class StepCosts:
 
     def of_pass(self, guess: float) -> float:
         """A draft model's."""
-        return median_low([guess, *self._passes])
+        return self._median(guess, self._passes)
 
     def record(self, size: int, depth: float, seconds: float, token_seconds: float) -> None:
         """`seconds` leaves out the drafting. `token_seconds` is the least for a token."""
@@ -106,6 +107,10 @@ class StepCosts:
 
     def _slope(self, span: int) -> float:
         """The guess is one of the samples. It is never above a neighbour's, so that it is tried."""
-        neighbours = (self._samples[each] for each in (span - 1, span + 1))
-        guess = min([self._size * self.token_cost, *(median_low(x) for x in neighbours if x)])
-        return median_low([guess, *self._samples[span]])
+        guess = self._size * self.token_cost
+        guess = min(guess, *(self._median(guess, self._samples[x]) for x in (span - 1, span + 1)))
+        return self._median(guess, self._samples[span])
+
+    def _median(self, guess: float, samples: Iterable[float]) -> float:
+        """A tie goes to hope for a lone sequence. A batch has less to gain and more to lose."""
+        return (median_low if self._size == 1 else median_high)([guess, *samples])

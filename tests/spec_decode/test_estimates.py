@@ -29,6 +29,18 @@ def test_one_odd_step_does_not_count(depth, odd_pace):
     assert measured(*PAIRS, (depth, odd_pace), *PAIRS).of_depth(2) == 0.5
 
 
+def test_one_slow_plain_step_does_not_make_a_batchs_drafts_look_free():
+    costs = measured((0, 2), (2, 1), size=8)
+    assert [costs.of_depth(x) for x in (1, 2, 3)] == pytest.approx([0.8, 1.6, 2.4])
+
+
+def test_a_few_tokens_that_ride_free_do_not_price_one_for_every_sequence():
+    costs = StepCosts()
+    for depth in [0, 0.25, 0, 0.5] * 3:
+        costs.record(4, depth, seconds=1, token_seconds=0.1)
+    assert costs.of_depth(1) > 0.39
+
+
 @pytest.mark.parametrize("pace", [0.3, 3])
 def test_a_change_of_pace_changes_no_cost(pace):
     costs = measured(*PAIRS, *[(2, pace)] * 20, *[(5, pace), (2, pace)] * 2)
