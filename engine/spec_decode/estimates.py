@@ -57,6 +57,7 @@ class StepCosts:
         self.plain = 0.0  # the seconds that a plain step took last, or would have
         self.token_cost = MAX_TOKEN_COST  # a guess at one more token in a pass
         self._size, self._steps, self._next_plain = 1, 0, 0
+        self._idle = 0  # of those steps, the plain ones that it did not ask for
         self._last: tuple[float, float] | None = None  # its depth and seconds
         self._samples: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
         self._passes: deque[float] = deque(maxlen=SAMPLES)
@@ -80,6 +81,7 @@ class StepCosts:
 
     def record(self, size: int, depth: float, seconds: float, token_seconds: float) -> None:
         """`seconds` leaves out the drafting. `token_seconds` is the least for a token."""
+        self._idle += depth < LEAST_DEPTH and not self.needs_plain_step
         if self._last and size == self._size:
             (low, before), (high, after) = sorted([self._last, (depth, seconds)])
             span = bisect_left(LENGTHS, high)
@@ -90,7 +92,8 @@ class StepCosts:
         self._size, self._last, self._steps = size, (depth, seconds), self._steps + 1
         self.plain = seconds / (1 + self.of_depth(depth))
         if depth < LEAST_DEPTH:
-            self._next_plain = self._steps + min(3 * self._steps, FORGET_STEPS)
+            # Soon while little has been drafted, since one slow step may be what starts a draft.
+            self._next_plain = self._steps + min(3 * (self._steps - self._idle), FORGET_STEPS)
             self.token_cost = min(token_seconds / self.plain, MAX_TOKEN_COST)
             self._slopes.clear()
         if self._steps % FORGET_STEPS == 0:

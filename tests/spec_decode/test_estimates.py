@@ -61,6 +61,11 @@ def test_plain_steps_are_asked_for_ever_more_rarely():
     assert plain == [0, 4, 20, 84, 213, 342]
 
 
+def test_a_first_draft_is_soon_checked_however_late_it_comes():
+    costs = measured(*[(0, 1)] * 200, *[(2, 1)] * 3)
+    assert costs.needs_plain_step
+
+
 def test_a_budget_is_refilled_by_time_and_saves_only_so_much():
     budget = Budget(0)
     budget.add(1000)
