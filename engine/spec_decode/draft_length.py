@@ -141,10 +141,10 @@ class AutoDraftLength:
 
     def _worths(self, chances: Iterable[float]) -> Iterable[float]:
         """Of a draft's first token, its first two and so on, but for the time to draft them."""
-        tokens = 0.0
+        tokens, pace = 0.0, self._pace
         for length, chance in enumerate(chances, 1):
             tokens += chance
-            yield tokens - self._pace * self._now.costs.of_depth(length)
+            yield tokens - pace * self._now.costs.of_depth(length)
 
     def _consider(
         self, model: DraftModel, batch: list[ScheduledSequence], most: int, offered: list[float]
