@@ -3,6 +3,7 @@ import json
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -55,11 +56,12 @@ def test_every_suite_has_its_targets_and_a_short_run_covers_every_category(run):
 
 
 def test_no_engine_meets_a_prompt_twice_and_a_changed_text_fails(bench, run, monkeypatch):
-    engine, lives = bench.drafts.contest.engine, []
+    engine, lives, drafts = bench.drafts.contest.engine, [], []
 
     @contextmanager
     def watched(model, threads, options):
         lives.append(met := [])
+        drafts.append(options["draft"])
         with engine(model, threads, options) as ours:
 
             def generate(job):
@@ -72,10 +74,25 @@ def test_no_engine_meets_a_prompt_twice_and_a_changed_text_fails(bench, run, mon
             yield generate
 
     monkeypatch.setattr(bench.drafts.contest, "engine", watched)
-    status, (default, _) = run("--suite default --sequences 2 --runs 2 --rows 9")
+    status, (default, *_) = run("--suite default --sequences 1 --runs 2 --rows 9")
     assert [(len(met), len(set(met))) for met in lives] == [(5, 5)] * 6
+    assert (drafts[0], drafts[3]) == ("auto", "none")  # the first to load
     assert status == 1
     assert [row["text"] for row in default.values()] == ["CHANGED", "the same", "CHANGED"]
+
+
+def test_batches_take_turns_by_the_step_and_each_pays_for_its_own(bench, folder, monkeypatch):
+    passes, seconds = [], {"a": 1, "b": 10}
+    engines = {name: bench.engine.with_engine.load(str(folder), 1) for name in seconds}
+    job = bench.engine.job.Job([[1, 2, 3], [4, 5]], new_tokens=4, seed=3)
+    expected = engines["a"](job)
+    for name, ours in engines.items():
+        tiny.after_each_pass(ours.llm, lambda _, name=name: passes.append(name))
+    clock = SimpleNamespace(perf_counter=lambda: sum(seconds[name] for name in passes))
+    monkeypatch.setattr(bench.drafts.lockstep, "time", clock)
+    laps = bench.drafts.lockstep.laps(engines, job)
+    assert "".join(passes) == "abababab"
+    assert [(lap.answer, lap.seconds) for lap in laps.values()] == [(expected, 4), (expected, 40)]
 
 
 def test_a_runs_ratio_is_of_its_whole_time_and_the_median_is_judged(bench):

@@ -2,10 +2,12 @@
 
 import statistics
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+from bench.drafts import lockstep
 from bench.engine import race, with_engine, workloads
 from bench.engine.job import Generate, Job
 from bench.engine.models import Model
@@ -35,14 +37,17 @@ def warm_up(model: Model) -> Job:
 def run(
     model: Model, starts: Mapping[str, Start], jobs: Sequence[Job], first_token: bool, turn: int
 ) -> Run:
-    """The order reverses with each job, and with each `turn`, so that drift favours nobody."""
+    """Each `turn` starts to load at another, and each job reverses the order, to favour nobody."""
     laps: Run = {name: [] for name in starts}
+    names = deque(starts)
+    names.rotate(-turn)
     with ExitStack() as stack:
-        loaded = {name: stack.enter_context(start()) for name, start in starts.items()}
+        loaded = {name: stack.enter_context(starts[name]()) for name in names}
         _check(loaded, warm_up(model))
         for index, job in enumerate(jobs, turn):
-            for name in reversed(loaded) if index % 2 else loaded:
-                laps[name].append(lap(loaded[name], job, first_token))
+            ordered = {name: loaded[name] for name in (reversed(starts) if index % 2 else starts)}
+            for name, each in _laps(ordered, job, first_token).items():
+                laps[name].append(each)
             times = ", ".join(f"{name} {each[-1].seconds:.2f} s" for name, each in laps.items())
             print(f"run {turn + 1}, job {index - turn + 1}: {times}", file=sys.stderr)
     return laps
@@ -50,6 +55,12 @@ def run(
 
 def lap(generate: Generate, job: Job, first_token: bool = False) -> Lap:
     return race.lap(generate, job) if first_token else Lap(*race.timed(generate, job), None)
+
+
+def _laps(loaded: Mapping[str, Any], job: Job, first_token: bool) -> dict[str, Lap]:
+    if len(job.prompts) > 1:
+        return lockstep.laps(loaded, job)
+    return {name: lap(generate, job, first_token) for name, generate in loaded.items()}
 
 
 def _check(loaded: Mapping[str, Any], job: Job) -> None:

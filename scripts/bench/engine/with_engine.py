@@ -16,23 +16,30 @@ def load(model: str, threads: int, **options: Any) -> "Ours":
     return Ours(LLM(model, **{"device": "cpu", "draft": "none"} | options))
 
 
+def sampling_params(job: Job) -> list[SamplingParams]:
+    params = SamplingParams(temperature=0, max_tokens=job.new_tokens, ignore_eos=True)
+    if not job.greedy:
+        params = replace(params, temperature=TEMPERATURE, top_p=TOP_P)
+    if job.json_schema:
+        params = replace(params, json_schema=job.json_schema, ignore_eos=False)
+    return [replace(params, seed=seed) for seed in job.seeds]
+
+
+def answer(results: list[RequestOutput]) -> Answer:
+    outputs = [result.outputs[0] for result in results]
+    return Answer(
+        [each.token_ids for each in outputs],
+        sum(each.drafted_tokens for each in outputs),
+        sum(each.accepted_tokens for each in outputs),
+    )
+
+
 @dataclass(frozen=True)
 class Ours:
     llm: LLM
 
     def __call__(self, job: Job) -> Answer:
-        params = SamplingParams(temperature=0, max_tokens=job.new_tokens, ignore_eos=True)
-        if not job.greedy:
-            params = replace(params, temperature=TEMPERATURE, top_p=TOP_P)
-        if job.json_schema:
-            params = replace(params, json_schema=job.json_schema, ignore_eos=False)
-        results = self._generate(job.prompts, [replace(params, seed=seed) for seed in job.seeds])
-        outputs = [result.outputs[0] for result in results]
-        return Answer(
-            [each.token_ids for each in outputs],
-            sum(each.drafted_tokens for each in outputs),
-            sum(each.accepted_tokens for each in outputs),
-        )
+        return answer(self._generate(job.prompts, sampling_params(job)))
 
     def logprobs(self, tokens: list[int]) -> list[float]:
         """Of each token but the first, given those before it."""
