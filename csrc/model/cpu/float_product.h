@@ -9,10 +9,11 @@ namespace tokenrace::model {
 struct Lookahead {
   int64_t distance, loss;  // the distance shrinks by `loss` with each slice
 
-  template <class Part>
+  // Into the first-level cache, or vector products of 6 to 12 rows wait for the second.
+  template <void (*kPrefetch)(uintptr_t) = prefetch_near, class Part>
   TOKENRACE_INLINE void fetch(const Part& part) const {
     for (size_t offset = 0; offset < sizeof part; offset += kLineBytes) {
-      prefetch(reinterpret_cast<uintptr_t>(&part) + distance + offset);
+      kPrefetch(reinterpret_cast<uintptr_t>(&part) + distance + offset);
     }
   }
   void advance() { distance -= loss; }
