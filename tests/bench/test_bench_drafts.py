@@ -95,6 +95,15 @@ def test_batches_take_turns_by_the_step_and_each_pays_for_its_own(bench, folder,
     assert [(lap.answer, lap.seconds) for lap in laps.values()] == [(expected, 4), (expected, 40)]
 
 
+def test_an_engine_that_has_finished_one_text_does_not_run_ahead(bench, folder):
+    passes, load = [], bench.engine.with_engine.load
+    engines = {"a": load(str(folder), 1, max_batch_size=1), "b": load(str(folder), 1)}
+    for name, ours in engines.items():
+        tiny.after_each_pass(ours.llm, lambda _, name=name: passes.append(name))
+    bench.drafts.lockstep.laps(engines, bench.engine.job.Job([[1, 2], [3]], new_tokens=3, seed=0))
+    assert "".join(passes) == "ababaabaa"  # a gives one token a step, and b two
+
+
 def test_a_runs_ratio_is_of_its_whole_time_and_the_median_is_judged(bench):
     def laps(*seconds):
         answer = bench.engine.job.Answer([[1, 2, 3]])

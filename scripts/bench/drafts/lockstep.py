@@ -16,16 +16,18 @@ class _Stepper:
         self._requests = [*map(engine.requests.build, job.prompts, params)]
         self._owners = {sequence: each for each in self._requests for sequence in each.sequences}
         self._steps = engine.loop.run(iter(self._owners))
-        self._seconds = 0.0
+        self._seconds, self._count = 0.0, 0
         self.is_done = False
 
-    def progress(self) -> int:
-        return sum(sequence.cached for sequence in self._owners)
+    def progress(self) -> tuple[int, int]:
+        """Its tokens, and then its steps, since a step of a long prefill may give none."""
+        return sum(sequence.generated for sequence in self._owners), self._count
 
     def step(self) -> None:
         start = time.perf_counter()
         finished = next(self._steps, None)
         self._seconds += time.perf_counter() - start
+        self._count += 1
         self.is_done = finished is None
         for sequence in finished or []:
             self._owners[sequence].collect(sequence)
