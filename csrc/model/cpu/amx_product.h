@@ -106,7 +106,7 @@ struct AmxProduct {
         upper.stream(inputs->pieces[piece], sizeof(Inputs));
         upper_left.add_product(upper, left), upper_right.add_product(upper, right);
         TOKENRACE_UNROLL
-        for (int i = piece; i < Slice::kPlanes; i += kPieces) ahead.fetch<prefetch>(parts.take());
+        for (int i = piece; i < Slice::kPlanes; i += kPieces) ahead.fetch<false>(parts.take());
         if (!kHasLower) continue;
         lower.stream(inputs[kRowsTogether].pieces[piece], sizeof(Inputs));
         lower_left.add_product(lower, left), lower_right.add_product(lower, right);

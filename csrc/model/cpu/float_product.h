@@ -9,11 +9,12 @@ namespace tokenrace::model {
 struct Lookahead {
   int64_t distance, loss;  // the distance shrinks by `loss` with each slice
 
-  // Into the first-level cache, or vector products of 6 to 12 rows wait for the second.
-  template <void (*kPrefetch)(uintptr_t) = prefetch_near, class Part>
+  // AVX-512 multiplies 6 rows or more faster if the weights are in the first-level cache.
+  template <bool kIsNear = kLanes == 16, class Part>
   TOKENRACE_INLINE void fetch(const Part& part) const {
     for (size_t offset = 0; offset < sizeof part; offset += kLineBytes) {
-      kPrefetch(reinterpret_cast<uintptr_t>(&part) + distance + offset);
+      const uintptr_t address = reinterpret_cast<uintptr_t>(&part) + distance + offset;
+      kIsNear ? prefetch_near(address) : prefetch(address);
     }
   }
   void advance() { distance -= loss; }
