@@ -34,7 +34,7 @@ def choose_draft(
     except InputError as error:
         if not name.isalpha() or os.path.exists(name):
             raise
-        raise InputError(f"{error}; draft is a model, or auto, none, ngram, self or mtp") from None
+        raise InputError(f"draft is auto, none, ngram, self, mtp or a model: {error}") from None
 
 
 def draft_quantization(options: EngineOptions, load: LoadConfig) -> str | None:
