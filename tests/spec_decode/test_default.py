@@ -213,5 +213,5 @@ def test_a_thought_and_its_answer_are_as_with_no_draft(tmp_path, budget, setting
 
 def test_a_word_that_names_no_model_gets_the_choices(target, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(InputError, match="auto, none, ngram, .* a model: cannot load draft off: "):
+    with pytest.raises(InputError, match=r"auto, none, ngram, .* a model: cannot load draft off: "):
         LLM(target, draft="off")
