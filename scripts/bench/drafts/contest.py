@@ -45,7 +45,7 @@ def run(
         loaded = {name: stack.enter_context(starts[name]()) for name in names}
         _check(loaded, warm_up(model))
         for index, job in enumerate(jobs, turn):
-            ordered = {name: loaded[name] for name in (reversed(starts) if index % 2 else starts)}
+            ordered = {name: loaded[name] for name in (reversed(laps) if index % 2 else laps)}
             for name, each in _laps(ordered, job, first_token).items():
                 laps[name].append(each)
             times = ", ".join(f"{name} {each[-1].seconds:.2f} s" for name, each in laps.items())
