@@ -7,7 +7,6 @@ from bench.engine import with_engine
 from bench.engine.job import Job
 from bench.engine.race import Lap
 from bench.engine.with_engine import Ours
-from engine.errors import InputError
 
 
 class _Stepper:
@@ -34,8 +33,6 @@ class _Stepper:
 
     def lap(self) -> Lap:
         results = [request.result() for request in self._requests]
-        if errors := [result.error for result in results if result.error]:
-            raise InputError(errors[0])
         return Lap(with_engine.answer(results), self._seconds, None)
 
 

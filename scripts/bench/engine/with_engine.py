@@ -25,8 +25,14 @@ def sampling_params(job: Job) -> list[SamplingParams]:
     return [replace(params, seed=seed) for seed in job.seeds]
 
 
+def _checked(results: list[RequestOutput]) -> list[RequestOutput]:
+    if errors := [result.error for result in results if result.error]:
+        raise InputError(errors[0])
+    return results
+
+
 def answer(results: list[RequestOutput]) -> Answer:
-    outputs = [result.outputs[0] for result in results]
+    outputs = [result.outputs[0] for result in _checked(results)]
     return Answer(
         [each.token_ids for each in outputs],
         sum(each.drafted_tokens for each in outputs),
@@ -39,18 +45,11 @@ class Ours:
     llm: LLM
 
     def __call__(self, job: Job) -> Answer:
-        return answer(self._generate(job.prompts, sampling_params(job)))
+        return answer(self.llm.generate(job.prompts, sampling_params(job)))
 
     def logprobs(self, tokens: list[int]) -> list[float]:
         """Of each token but the first, given those before it."""
-        (result,) = self._generate([tokens], [SamplingParams(max_tokens=0, prompt_logprobs=0)])
+        params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+        (result,) = _checked(self.llm.generate([tokens], [params]))
         found = zip(tokens, result.prompt_logprobs or [], strict=True)
         return [at[token].logprob for token, at in found if at]
-
-    def _generate(
-        self, prompts: list[list[int]], params: list[SamplingParams]
-    ) -> list[RequestOutput]:
-        results = self.llm.generate(prompts, params)
-        if errors := [result.error for result in results if result.error]:
-            raise InputError(errors[0])
-        return results
